@@ -1,0 +1,196 @@
+"""Every setting, its default and its checks. Imports no torch, so that `--help` stays quick."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import yaml
+
+from sparse_dit import parsing
+from sparse_dit.files import write_atomic
+
+BLOCK_SIZES = (128, 256, 512, 1024)
+BACKENDS = ("auto", "reference", "torch", "triton", "npu", "blitz", "mindie")
+METHODS = ("clustered", "pooled")
+FORMAT_VERSION = 1
+
+_Parser = Callable[[str, Any], Any]
+
+
+def parse_block_shape(value: Any) -> tuple[int, int] | None:
+    """(query, key) tokens of a block, from "128x512", a pair, or one size for both; None stays None."""
+    if parsing.is_unset(value):
+        return None
+    if isinstance(value, (tuple, list)):
+        sizes = [parsing.shown(size).strip() for size in value]
+    else:
+        text = value if isinstance(value, str) else parsing.shown(value)
+        sizes = re.split(r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("()[] "))
+    if len(sizes) not in (1, 2) or not set(sizes) <= {str(size) for size in BLOCK_SIZES}:
+        raise ValueError(
+            f"block_shape must be query x key tokens, each one of {', '.join(map(str, BLOCK_SIZES))}, "
+            f"such as 128x512; got {parsing.shown(value)}"
+        )
+    return int(sizes[0]), int(sizes[-1])
+
+
+def _parse_steps(key: str, value: Any) -> int | str:
+    """A count as an int, and a share as a percentage such as "20%"."""
+    expected = "a whole number of steps, or a share of them such as 20%"
+    number = parsing.parse_number(key, value, expected)
+    if number == 0:
+        return 0
+    if 0 < number < 1 or (number == 1 and parsing.is_percentage(value)):
+        return f"{(number * 100).normalize():f}%"
+    if number == 1 and "." in str(value):
+        raise ValueError(f"{key}: {parsing.shown(value)} is ambiguous; write 1 for one step or 100% for all of them")
+    if number < 0 or number != number.to_integral_value() or parsing.is_percentage(value):
+        raise ValueError(f"{key} must be {expected}, got {parsing.shown(value)}")
+    return int(number)
+
+
+def _step_count(steps: int | str, total: int) -> int:
+    if isinstance(steps, int):
+        return steps
+    # Rounded first, so that a share computed in floats, such as 0.1 + 0.2, does not gain a step.
+    return math.ceil(round(Decimal(steps.removesuffix("%")) * total / 100, 9))
+
+
+def _optional(parse: _Parser) -> _Parser:
+    return lambda key, value: None if parsing.is_unset(value) else parse(key, value)
+
+
+def _setting(default: Any, parse: _Parser, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": help})
+
+
+@dataclass(frozen=True)
+class SparseConfig:
+    """The settings of sparse attention, checked and normalised on construction.
+
+    Values may be given as people write them: `SparseConfig(sparsity="80%", block_shape="128x512")`.
+    """
+
+    sparsity: float = _setting(
+        0.7,
+        partial(parsing.parse_share, excluded=1),
+        "share of query-key pairs that a sparse call does not compute exactly, from 0 to below 1",
+    )
+    method: str | None = _setting(
+        None,
+        _optional(partial(parsing.parse_choice, choices=METHODS)),
+        "clustered or pooled; unset means clustered wherever the back end can run it",
+    )
+    top_p: float | None = _setting(
+        None,
+        _optional(partial(parsing.parse_share, excluded=0)),
+        "a row stops early once its kept blocks hold this share of the estimated attention mass",
+    )
+    dense_steps: int | str = _setting("20%", _parse_steps, "first steps left dense: a count, or a share rounded up")
+    dense_last_steps: int | str = _setting(0, _parse_steps, "last steps left dense: a count, or a share rounded up")
+    dense_layers: int = _setting(1, parsing.parse_count, "first layers left dense")
+    sink_frames: int = _setting(1, parsing.parse_count, "first latent frames whose keys every query keeps")
+    recent_frames: int = _setting(0, parsing.parse_count, "last latent frames whose keys every query keeps")
+    dense_frame_rows: bool = _setting(
+        False, parsing.parse_switch, "queries of the sink and recent frames also see every key"
+    )
+    block_shape: tuple[int, int] | None = _setting(
+        None,
+        lambda _, value: parse_block_shape(value),
+        "query x key tokens of a block, each 128, 256, 512 or 1024; unset takes the back end's best",
+    )
+    min_tokens: int | None = _setting(
+        None, _optional(parsing.parse_count), "shorter sequences stay dense; unset takes the back end's break-even"
+    )
+    backend: str = _setting(
+        "auto", partial(parsing.parse_choice, choices=BACKENDS), f"what computes the kept blocks: {', '.join(BACKENDS)}"
+    )
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, setting.metadata["parse"](setting.name, getattr(self, setting.name)))
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> SparseConfig:
+        """Settings by name. `format_version` and the `generation` record of a saved file may stand beside them."""
+        if not isinstance(mapping, Mapping):
+            raise ValueError(f"expected `key: value` lines such as `sparsity: 0.7`, got {parsing.shown(mapping)}")
+        settings = _by_normal_key(mapping)
+        version = parsing.parse_count("format_version", settings.pop("format_version", FORMAT_VERSION))
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit"
+            )
+        _check_generation(settings.pop("generation", None))
+        return cls().replace(**settings)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> SparseConfig:
+        """Read a YAML file of at most 1 MiB. Settings that it leaves out keep their defaults."""
+        document = parsing.read_yaml(path)
+        try:
+            return cls.from_dict(document)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every setting, in types that JSON and YAML can hold."""
+        settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
+        if self.block_shape is not None:
+            settings["block_shape"] = "{}x{}".format(*self.block_shape)
+        return settings
+
+    def to_yaml(self, path: str | os.PathLike[str], generation: Mapping[str, Any] | None = None) -> None:
+        """Write every setting, so that the file means the same if a later release changes a default.
+
+        `generation` is a record of plain values (model, prompt, seed) that `from_yaml` passes over.
+        """
+        document = {"format_version": FORMAT_VERSION, **self.to_dict()}
+        if generation is not None:
+            _check_generation(generation)
+            document["generation"] = dict(generation)
+        write_atomic(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+    def replace(self, /, **settings: Any) -> SparseConfig:
+        """A copy with `settings` changed. An unknown name raises ValueError."""
+        current = self.to_dict()
+        changes = _by_normal_key(settings)
+        for key in changes:
+            if key not in current:
+                fix = parsing.suggestion(key, list(current)) or f"; the settings are {', '.join(current)}"
+                raise ValueError(f"unknown setting {parsing.shown(key)}{fix}")
+        return type(self)(**current | changes)
+
+    def is_dense_step(self, index: int, total: int) -> bool:
+        """Whether step `index`, counted from 0, of a run of `total` steps is left dense."""
+        return index < _step_count(self.dense_steps, total) or index >= total - _step_count(
+            self.dense_last_steps, total
+        )
+
+
+def _by_normal_key(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for written, value in mapping.items():
+        key = parsing.normal_key(written)
+        if key in settings:
+            raise ValueError(f"{key} is set twice; keep one")
+        settings[key] = value
+    return settings
+
+
+def _check_generation(record: Any) -> None:
+    if record is None:
+        return
+    if not isinstance(record, Mapping):
+        raise ValueError(f"generation must hold indented `key: value` lines, got {parsing.shown(record)}")
+    # The record is never applied, so a setting indented into it by mistake would be ignored without a word.
+    for key in map(parsing.normal_key, record):
+        if key in SparseConfig.__dataclass_fields__:
+            raise ValueError(f"{key} has no effect under generation; move it to the top level")
