@@ -121,7 +121,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_yaml_str(node))
 _Loader.add_constructor(
     "tag:yaml.org,2002:bool", lambda loader, node: _SWITCH_WORDS.get(str(node.value).lower(), node.value)
 )
