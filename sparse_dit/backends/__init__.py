@@ -1,0 +1,65 @@
+"""The table of back ends, and the choice among them."""
+
+import functools
+import importlib
+import logging
+
+from torch import Tensor
+
+from sparse_dit.backends.base import Backend, BlockShape
+
+logger = logging.getLogger("sparse_dit")
+
+TABLE = {
+    "reference": "reference.ReferenceBackend",
+    "torch": "portable.PortableBackend",
+    "triton": "cuda.TritonBackend",
+}
+AUTO_ORDER = {"cuda": ("triton",)}
+"""What `auto` tries on each type of device, before `torch`."""
+
+
+@functools.cache
+def load(name: str) -> Backend:
+    if name not in TABLE:
+        raise ValueError(f"backend is {name!r}: use 'auto' or one of {', '.join(TABLE)}")
+    module, cls = TABLE[name].rsplit(".", 1)
+    return getattr(importlib.import_module(f"{__name__}.{module}"), cls)()
+
+
+def check_installed(name: str) -> None:
+    """Raise if a named back end cannot run on this machine at all."""
+    if name != "auto" and (reason := load(name).missing()):
+        raise RuntimeError(f"backend {name!r} cannot run here: {reason}")
+
+
+def choose(
+    name: str, query: Tensor, block_shape: BlockShape | None, causal: bool = False, return_lse: bool = False
+) -> tuple[Backend, tuple[str, ...]]:
+    """The back end for a call, and why `auto` passed over others. A named back end never falls back."""
+    if name != "auto":
+        check_installed(name)
+        if reason := load(name).refusal(query, block_shape, causal, return_lse):
+            raise ValueError(f"backend {name!r} cannot serve this call: {reason}. Use backend='auto' or 'torch'")
+        return load(name), ()
+    notes = []
+    for candidate in AUTO_ORDER.get(query.device.type, ()):
+        backend = load(candidate)
+        reason = backend.missing() or backend.refusal(query, block_shape, causal, return_lse)
+        if reason is None:
+            break
+        notes.append(f"passed over {candidate}: {reason}")
+    else:
+        backend = load("torch")
+    _announce(backend.name, tuple(notes))
+    return backend, tuple(notes)
+
+
+def dense_backend(name: str, query: Tensor) -> Backend | None:
+    """The back end that takes this model's dense calls, or None to leave them to the model's own attention."""
+    return None
+
+
+@functools.cache
+def _announce(name: str, notes: tuple[str, ...]) -> None:
+    logger.log(logging.WARNING if notes else logging.INFO, "; ".join((f"auto chose the {name} back end", *notes)))

@@ -1,0 +1,109 @@
+"""What stands in for the skipped blocks, and the scores that decide which those are.
+
+Write a query as its row's centroid plus a deviation, q = c + e. The centroid attends to every key exactly, which costs
+one query in 128. The skipped keys are then expanded around it:
+
+- each group of keys enters the softmax as its mean key and mean value, with the mass that it has at c;
+- a per-row shift makes the output exact at c;
+- a per-head matrix, the covariance of keys with values inside the groups, adds the first order in e.
+
+The mean stand-ins and the matrix are from PISA (arXiv 2602.01077), which expands around zero.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit.blocks import block_means, split_blocks
+from sparse_dit.budget import Budget
+from sparse_dit.selection import select
+
+GROUP_SIZE = 64
+"""Keys for each stand-in."""
+CHUNK_ELEMENTS = 1 << 23
+"""Bounds each float32 temporary that grows with the square of the length."""
+ABSENT = -1e30
+"""The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
+
+
+class StandIns(NamedTuple):
+    """All that a row needs of the keys it skips. Groups cover the free keys."""
+
+    key: Tensor
+    """[heads, groups, head_dim]"""
+    value: Tensor
+    """[heads, groups, head_dim]"""
+    bias: Tensor
+    """[heads, rows, groups]: added to the stand-ins' logits; ABSENT where the row keeps the group's block."""
+    shift: Tensor
+    """[heads, rows, head_dim]: added to the stand-ins' output."""
+    slope: Tensor
+    """[heads, head_dim, head_dim]: so is `query @ slope`, the query unscaled."""
+
+
+def select_and_summarise(
+    query: Tensor, key: Tensor, value: Tensor, budget: Budget, scale: float
+) -> tuple[Tensor, StandIns]:
+    """The mask of the rows of `query`, and their stand-ins. Inputs are ordered [heads, tokens, head_dim]."""
+    query_size, key_size = budget.block_shape
+    query, key, value = query.float(), key.float(), value.float()
+    centroid = block_means(query, query_size)
+    deviation = (split_blocks(query, query_size) - centroid[:, :, None]).flatten(1, 2)[:, : query.shape[1]]
+    spread = block_means(deviation.square_(), query_size) * scale**2
+
+    free_value = value[:, budget.free_keys]
+    groups = key[:, budget.free_keys].unflatten(1, (-1, GROUP_SIZE))
+    mean_key, mean_value = groups.mean(2), block_means(free_value, GROUP_SIZE)
+    residual = groups - mean_key[:, :, None]
+    slope = residual.flatten(1, 2).mT @ free_value * (scale / free_value.shape[1])
+    key_variance = residual.square_().mean(2)
+
+    free, groups_a_block = budget.free_columns, key_size // GROUP_SIZE
+    chunk_rows = max(CHUNK_ELEMENTS // (len(key) * key.shape[1]), 1)
+    masks, biases, shifts = [], [], []
+    for centre, centre_spread in zip(centroid.split(chunk_rows, 1), spread.split(chunk_rows, 1), strict=True):
+        logits = (centre * scale) @ key.mT
+        free_logits = logits[..., budget.free_keys].unflatten(-1, (-1, GROUP_SIZE))
+        log_mass = free_logits.logsumexp(-1)
+        # The row's other queries see more of a group that varies along the directions in which they deviate.
+        group_scores = log_mass + 0.5 * centre_spread @ key_variance.mT
+        scores = split_blocks(logits[..., None], key_size, ABSENT)[..., 0].logsumexp(-1)
+        scores[..., free.start : free.stop] = group_scores.unflatten(-1, (-1, groups_a_block)).logsumexp(-1)
+        mask = select(scores, budget)
+
+        kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_a_block).flatten(2)
+        share = torch.where(kept, ABSENT, log_mass).softmax(-1)
+        # What the centroid gives each skipped key, less the even share of its group that the stand-in gives it.
+        missed = share[..., None] * ((free_logits - log_mass[..., None]).exp_() - 1 / GROUP_SIZE)
+        masks.append(mask)
+        biases.append(torch.where(kept, ABSENT, log_mass - (centre * scale) @ mean_key.mT))
+        shifts.append(missed.flatten(2) @ free_value - centre @ slope)
+    return torch.cat(masks, 1), StandIns(mean_key, mean_value, torch.cat(biases, 1), torch.cat(shifts, 1), slope)
+
+
+def merge(query: Tensor, exact: Tensor, exact_lse: Tensor, stand_ins: StandIns, row_size: int, scale: float) -> Tensor:
+    """One softmax over the kept keys, given as their output and log-sum-exp, and the stand-ins of the rest."""
+    heads, tokens, _ = query.shape
+    mean_key, mean_value, slope = stand_ins.key.float() * scale, stand_ins.value.float(), stand_ins.slope.float()
+    chunk_rows = max(CHUNK_ELEMENTS // (heads * row_size * max(mean_key.shape[1:])), 1)
+    output = torch.empty_like(exact)
+    for first in range(0, stand_ins.bias.shape[1], chunk_rows):
+        rows = slice(first, first + chunk_rows)
+        span = slice(first * row_size, min(rows.stop * row_size, tokens))
+        length = span.stop - span.start
+        queries = split_blocks(query[:, span].float(), row_size).flatten(1, 2)
+        logits = (queries @ mean_key.mT).unflatten(1, (-1, row_size)).add_(stand_ins.bias[:, rows, None]).flatten(1, 2)
+        peak = logits.amax(-1, keepdim=True)
+        weights = logits.sub_(peak).exp_()
+        mass = weights.sum(-1, keepdim=True)
+        skipped = (weights @ mean_value).div_(mass).baddbmm_(queries, slope)
+        skipped.unflatten(1, (-1, row_size)).add_(stand_ins.shift[:, rows, None])
+        skipped_share = torch.sigmoid((peak + mass.log())[:, :length] - exact_lse[:, span, None])
+        output[:, span] = _saturate(torch.lerp(exact[:, span].float(), skipped[:, :length], skipped_share), exact.dtype)
+    return output
+
+
+def _saturate(output: Tensor, dtype: torch.dtype) -> Tensor:
+    """The first-order term is an extrapolation, which outliers can carry past what fp16 holds."""
+    return output.clamp_(-65504, 65504) if dtype == torch.float16 else output

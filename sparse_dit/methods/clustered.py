@@ -1,0 +1,71 @@
+"""`clustered`: order the tokens so that blocks hold similar ones, and let stand-ins replace the skipped blocks."""
+
+import torch
+from torch import Tensor
+
+from sparse_dit.compensation import GROUP_SIZE
+from sparse_dit.methods.call import Call
+from sparse_dit.methods.probing import best_order
+from sparse_dit.methods.stages import Stages
+from sparse_dit.ordering import Order, OrderSlot
+from sparse_dit.ordering.clusters import metric_of
+from sparse_dit.ordering.tiles import tile_order
+
+
+def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | int:
+    """Fill `call.output`, and return the query-key pairs computed."""
+    order = current_order(call, stages, slot)
+    return sum(
+        stages.clustered(part, Order(order.query[heads], order.key[heads]))
+        for heads, part in call.head_chunks(stages.chunk_tokens)
+    )
+
+
+def current_order(call: Call, stages: Stages, slot: OrderSlot) -> Order:
+    """The slot's order, made or renewed first if need be. Each head chooses its kind of order once."""
+    layout = call.key_layout
+    sizes = (len(call.query), call.query_layout.video_tokens, layout.video_tokens)
+    made_for = (*sizes, layout.grid, call.budget.block_shape, call.key.device)
+    if slot.order is None or slot.clustered_heads is None or slot.made_for != made_for:
+        slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
+        slot.made_for = made_for
+    elif slot.stale:
+        renewed = zip(_clusters(call, stages), slot.order, strict=True)
+        slot.order = Order(*(torch.where(slot.clustered_heads[:, None], new, old) for new, old in renewed))
+    slot.stale = False
+    return slot.order
+
+
+def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
+    """For queries, then keys: the tokens that may move, the block size and the leaf size."""
+    budget = call.budget
+    query_size, key_size = budget.block_shape
+    return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, GROUP_SIZE)
+
+
+def _raster(call: Call) -> Order:
+    lengths = call.query_layout.video_tokens, call.key_layout.video_tokens
+    return Order(
+        *(torch.arange(n, device=call.key.device, dtype=torch.int32).expand(len(call.key), n) for n in lengths)
+    )
+
+
+def _positional(call: Call) -> list[Order]:
+    grid = call.key_layout.grid
+    if grid is None:
+        return [_raster(call)]
+    tiles = (tile_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
+    return [Order(*(order.expand(len(call.key), -1) for order in tiles)), _raster(call)]
+
+
+def _clusters(call: Call, stages: Stages) -> Order:
+    order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
+    start = call.key_layout.video_start
+    for heads, part in call.head_chunks(stages.chunk_tokens):
+        query, key = (
+            tokens[:, start:][:, free]
+            for tokens, (free, _, _) in zip((part.query, part.key), _sides(call), strict=True)
+        )
+        for tokens, other, side, (free, *sizes) in zip((query, key), (key, query), order, _sides(call), strict=True):
+            side[heads, free] = stages.cluster(tokens, metric_of(other), *sizes) + free.start
+    return order

@@ -1,0 +1,59 @@
+"""The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to fuse some."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit.compensation import StandIns, merge, select_and_summarise
+from sparse_dit.methods.call import HEAD_CHUNK_TOKENS, Call
+from sparse_dit.methods.pooled import attend_pooled
+from sparse_dit.ordering import Order
+from sparse_dit.ordering.clusters import cluster_order
+from sparse_dit.packing import invert, source_index, take, unpack
+from sparse_dit.selection import count_pairs
+
+
+class Plan(NamedTuple):
+    """Ordered tokens, the blocks that their rows keep, and the stand-ins for the others."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor
+    stand_ins: StandIns
+
+
+class Stages:
+    chunk_tokens = HEAD_CHUNK_TOKENS
+    """Heads x tokens that go through the stages at once."""
+
+    def pooled(self, call: Call) -> Tensor | int:
+        return attend_pooled(call)
+
+    def cluster(self, tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
+        return cluster_order(tokens, metric, block_size, leaf_size)
+
+    def plan(self, call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
+        """Select for the free rows that `query_index` lists. Both indices are into the model's sequence."""
+        query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
+        return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))
+
+    def clustered(self, call: Call, order: Order) -> Tensor | int:
+        """Fill `call.output`, and return the query-key pairs computed."""
+        free = call.budget.free_queries
+        query_index = source_index(order.query, call.query_layout)
+        plan = self.plan(call, query_index[:, free], source_index(order.key, call.key_layout))
+        exact, lse = call.attend_blocks(plan.query, plan.key, plan.value, plan.mask, lse=True)
+        output = merge(plan.query, exact, lse, plan.stand_ins, call.budget.block_shape[0], call.scale)
+
+        rows = [output]
+        for span in call.budget.dense_queries:
+            queries = take(call.query, query_index[:, span])
+            dense = call.backend.dense(queries[None], plan.key[None], plan.value[None], call.scale)[0]
+            rows.insert(0 if span.start < free.start else len(rows), dense)
+        ordered = torch.cat(rows, dim=1) if len(rows) > 1 else output
+        video = order.query.shape[1]
+        unpack(take(ordered, invert(order.query)), 0, call.query_layout, call.output)
+        unpack(ordered[:, video:], video, call.query_layout, call.output)
+        return count_pairs(plan.mask, call.budget)
