@@ -1,0 +1,39 @@
+"""Training-free sparse attention for diffusion transformers.
+
+    pipe.set_attn_processor(SparseAttnProcessor(sparsity=0.7))
+
+The exports load on first use, because importing torch and diffusers takes seconds.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sparse_dit.pipeline import add_pipeline_method
+
+if TYPE_CHECKING:
+    from sparse_dit.attention import sparse_attention
+    from sparse_dit.config import SparseConfig
+    from sparse_dit.operator import block_sparse_attention
+    from sparse_dit.processor import SparseAttnProcessor
+
+__all__ = ["SparseAttnProcessor", "SparseConfig", "block_sparse_attention", "sparse_attention"]
+
+_HOMES = {
+    "SparseAttnProcessor": "processor",
+    "SparseConfig": "config",
+    "block_sparse_attention": "operator",
+    "sparse_attention": "attention",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+add_pipeline_method()

@@ -1,0 +1,147 @@
+"""One attached self-attention layer: decides whether a call is dense or sparse, runs it and counts it."""
+
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit import engine
+from sparse_dit.backends.base import Backend
+from sparse_dit.integration import ulysses
+from sparse_dit.integration.forward import UNKNOWN_LAYOUT, UNSUPPORTED_MASK, Forward
+from sparse_dit.integration.geometry import text_tokens
+from sparse_dit.integration.run import Clock
+from sparse_dit.layout import Layout
+from sparse_dit.operator import autocast_inputs
+
+NO_SPARSITY = "sparsity is 0"
+DENSE_STEP = "dense step"
+DENSE_LAYER = "dense layer"
+UNKNOWN_STEP = "the step is unknown"
+GRADIENTS = "the call needs gradients"
+NOT_PLAIN = "the call is causal or has dropout"
+NO_FORWARD = "the transformer's hooks did not run"
+BYPASSED = "the model's processor made no plain self-attention call"
+
+_ADVICE = {
+    UNKNOWN_STEP: "Call processor.set_step(index, total) before each step of your loop.",
+    GRADIENTS: "For inference, run under torch.no_grad().",
+    NO_FORWARD: "Call transformer(...), not its forward() or one of its blocks.",
+    NOT_PLAIN: "",
+    BYPASSED: "",
+    UNKNOWN_LAYOUT: "",
+    UNSUPPORTED_MASK: "",
+}
+"""The reasons that no setting asks for, which therefore get a warning."""
+
+_LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+class Call(NamedTuple):
+    """One attention call. Tensors are [batch, heads, tokens, head_dim]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    scale: float | None
+    number: int
+    """How many came before it in the same call of the layer."""
+    parallel_config: Any = None
+
+
+class Layer:
+    def __init__(self, name: str, module: torch.nn.Module, depth: int, clock: Clock, call_per_sample: bool) -> None:
+        self.name, self.module, self._depth = name, module, depth
+        self._clock, self._call_per_sample = clock, call_per_sample
+        self.forward: Forward | None = None
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        number = next(_NUMBERS)
+        _LAYERS[number] = self
+        # A tensor, because torch.compile would build a graph for each value of an int.
+        self.handle = torch.tensor(number, device="cpu")
+
+    @staticmethod
+    def from_handle(handle: Tensor) -> "Layer":
+        return _LAYERS[int(handle)]
+
+    def attend(self, call: Call) -> Tensor | None:
+        """The call's output, or None to leave it to the model's own attention back end."""
+        forward = self.forward
+        if forward is None:
+            self.count_dense(NO_FORWARD, call.number)
+            return None
+        if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "sparse attention cannot be captured in a CUDA graph, because it changes from step to step. Run the "
+                "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
+            )
+        ranks = ulysses.ranks(call.parallel_config)
+        reason = self._dense_reason(forward, call.query, call.query.shape[2] * ranks)
+        backend = None
+        if reason is not None:
+            self.count_dense(reason, call.number)
+            backend = forward.dense_backend(call.query)
+            if backend is None:
+                return None
+        if ranks == 1:
+            return self._attend_whole(forward, call, backend)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
+            whole = call._replace(query=query, key=key, value=value, mask=mask)
+            return self._attend_whole(forward, whole, backend)
+
+        text = text_tokens(forward.arguments) if forward.family.text_sharded_apart else 0
+        return ulysses.exchange(*call[:5], call.parallel_config, text, attend)
+
+    def count_dense(self, reason: str, number: int = 0) -> None:
+        if self._counts(number):
+            self._clock.tally.dense_reasons[reason] += 1
+        if reason in _ADVICE:
+            self._clock.warn_once(f"attention runs dense, because {reason}. {_ADVICE[reason]}".strip())
+
+    def _counts(self, number: int) -> bool:
+        return number == 0 or not self._call_per_sample
+
+    def _dense_reason(self, forward: Forward, query: Tensor, tokens: int) -> str | None:
+        config = forward.config
+        if config.sparsity == 0 and config.top_p is None:
+            return NO_SPARSITY
+        min_tokens = forward.route(query).min_tokens
+        if tokens < min_tokens:
+            return f"fewer than min_tokens ({min_tokens}) tokens"
+        if forward.run.dense:
+            return UNKNOWN_STEP if forward.run.total is None else DENSE_STEP
+        return DENSE_LAYER if self._depth < config.dense_layers else None
+
+    def _attend_whole(self, forward: Forward, call: Call, dense_backend: Backend | None) -> Tensor | None:
+        """Attention over a whole sequence: dense on `dense_backend` if there is one, otherwise sparse."""
+        query, key, value = autocast_inputs(call.query, call.key, call.value)
+        batch, _, tokens, _ = query.shape
+        if dense_backend is not None and call.mask is None:
+            return engine.attend_dense(query, key, value, [Layout(tokens)] * batch, dense_backend, call.scale)
+        layouts = forward.layouts(batch, tokens, call.mask)
+        if isinstance(layouts, str):
+            if dense_backend is not None:
+                return None
+            self.count_dense(layouts, call.number)
+            backend = forward.dense_backend(query) if call.mask is None else None
+            return None if backend is None else self._attend_whole(forward, call, backend)
+        if dense_backend is not None:
+            return engine.attend_dense(query, key, value, layouts, dense_backend, call.scale)
+        route, orders = forward.route(query), None
+        if route.method == "clustered":
+            orders = forward.orders(self.name, call.number if self._call_per_sample else 0, batch)
+        result = engine.attend(query, key, value, layouts, forward.config, route, call.scale, orders)
+        forward.run.tally.add_work(route, result)
+        forward.run.tally.sparse_calls += self._counts(call.number)
+        return result.output
