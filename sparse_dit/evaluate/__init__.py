@@ -1,0 +1,1 @@
+"""Loading, running and measuring pipelines: what the commands are made of."""
