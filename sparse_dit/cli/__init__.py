@@ -12,6 +12,7 @@ import importlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
@@ -113,7 +114,9 @@ def _log_to_stderr() -> Iterator[None]:
     # Under torchrun every process would say the same.
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("warning: %s", message)
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -67,10 +67,25 @@ class DemoPipeline(DiffusionPipeline):
         self.video_processor = VideoProcessor(do_resize=False)
 
     @classmethod
-    def load(cls, folder: Path = WEIGHTS, dtype: torch.dtype = torch.float32) -> "DemoPipeline":
-        """The pipeline around the packaged weights, or around those that `scripts/train_demo.py` left in `folder`."""
-        transformer = WanTransformer3DModel.from_pretrained(folder, torch_dtype=dtype)
+    def load(cls, folder: Path = WEIGHTS, **options: Any) -> "DemoPipeline":
+        """The pipeline around the packaged weights, or around those that `scripts/train_demo.py` left in `folder`.
+
+        It is in float32, unless `options` tell the transformer's `from_pretrained` otherwise.
+        """
+        transformer = WanTransformer3DModel.from_pretrained(folder, **options)
         return cls(transformer, FlowMatchEulerDiscreteScheduler(shift=SHIFT))
+
+    def check_inputs(self, num_frames: int, height: int, width: int, num_inference_steps: int) -> None:
+        most = self.transformer.config.rope_max_seq_len
+        if not 1 <= num_frames <= most:
+            raise ValueError(f"the demo model makes 1 to {most} frames, got {num_frames}; it was trained on {FRAMES}")
+        if any(side % PATCH or not PATCH <= side <= most * PATCH for side in (height, width)):
+            raise ValueError(
+                f"the demo model's height and width are multiples of {PATCH} up to {most * PATCH}, got {height} and "
+                f"{width}; it was trained on {HEIGHT} and {WIDTH}"
+            )
+        if num_inference_steps < 1:
+            raise ValueError(f"num_inference_steps must be 1 or more, got {num_inference_steps}")
 
     def encode_prompt(self, prompt: str | list[str], negative_prompt: str | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Both embeddings. The words of a negative prompt replace the prompt's own, to steer away from that scene."""
@@ -100,6 +115,7 @@ class DemoPipeline(DiffusionPipeline):
         callback_on_step_end: Callable[..., dict[str, torch.Tensor]] | None = None,
     ) -> Any:
         """Generate one clip for each prompt. It was trained at the default size only."""
+        self.check_inputs(num_frames, height, width, num_inference_steps)
         text, negative_text = self.encode_prompt(prompt, negative_prompt)
         device = self._execution_device
         clip = randn_tensor((len(text), 3, num_frames, height, width), generator, device, torch.float32)

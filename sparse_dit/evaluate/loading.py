@@ -11,15 +11,18 @@ from typing import Any
 import diffusers
 import torch
 
-from sparse_dit.demo import vocabulary
-from sparse_dit.demo.pipeline import DemoPipeline
+from sparse_dit import backends
+from sparse_dit.demo.pipeline import WEIGHTS, DemoPipeline
 from sparse_dit.evaluate.calling import with_defaults
 from sparse_dit.evaluate.devices import choose_device, has_bfloat16, make_current
 from sparse_dit.evaluate.recipes import recipe_for
-from sparse_dit.evaluate.request import Request
+from sparse_dit.evaluate.request import Request, check_prompts
+from sparse_dit.models import FAMILIES
 
 logger = logging.getLogger(__name__)
 
+# New releases warn about the old keyword, and old ones would ignore the new one.
+_DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # These checkpoints name their text-to-video pipeline, and the same weights also start from a picture.
 _WITH_IMAGE = {"LTXPipeline": "LTXImageToVideoPipeline", "LTX2Pipeline": "LTX2ImageToVideoPipeline"}
@@ -47,24 +50,33 @@ def resolve(request: Request) -> Plan:
     return Plan(replace(request, device=str(device), dtype=dtype), pipeline_class, device, getattr(torch, dtype))
 
 
-def check_prompts(request: Request) -> None:
-    """Raise ValueError for a word that the demo model does not know. Other models take any text."""
-    if request.model is None:
-        vocabulary.read_prompt(request.negative_prompt or "")
-        if request.prompt is not None:
-            vocabulary.complete_prompt(request.prompt)
+def check_backend(name: str) -> None:
+    """Raise ValueError now for a named back end that would be refused once the weights were loaded."""
+    try:
+        backends.check_installed(name)
+    except RuntimeError as error:
+        raise ValueError(f"{error}. Leave out --backend to use the best one here") from error
+
+
+def transformer_configs(plan: Plan) -> list[tuple[Any, dict[str, Any]]]:
+    """The class and the configuration of each of the pipeline's transformers, without their weights."""
+    model = plan.request.model
+    if model is None:
+        return [(diffusers.WanTransformer3DModel, diffusers.WanTransformer3DModel.load_config(WEIGHTS))]
+    classes = {part: getattr(diffusers, name) for part, name in _transformers(_read_index(model)).items()}
+    return [(cls, cls.load_config(model, subfolder=part)) for part, cls in classes.items()]
 
 
 def load_pipeline(plan: Plan) -> Any:
     """The stock pipeline, on its device or offloaded from it."""
     recipe = recipe_for(plan.pipeline_class)
     if plan.request.model is None:
-        pipe = DemoPipeline.load(dtype=plan.dtype)
+        pipe = DemoPipeline.load(**{_DTYPE_KEYWORD: plan.dtype})
     else:
         dtypes = {"default": plan.dtype, **dict.fromkeys(recipe.float32_parts, torch.float32)}
         if plan.dtype == torch.bfloat16 and plan.device.type != "cpu":
             dtypes |= dict.fromkeys(recipe.float16_parts, torch.float16)
-        pipe = plan.pipeline_class.from_pretrained(plan.request.model, torch_dtype=dtypes)
+        pipe = plan.pipeline_class.from_pretrained(plan.request.model, **{_DTYPE_KEYWORD: dtypes})
     if recipe.tiled_vae:
         pipe.vae.enable_tiling()
     make_current(plan.device)
@@ -88,7 +100,19 @@ def _pipeline_class(model: str, request: Request) -> Any:
             f"{model} needs the pipeline {name!r}, which diffusers {diffusers.__version__} lacks; upgrade diffusers, "
             "or load the model in Python and call pipe.set_attn_processor"
         )
+    transformers = set(_transformers(index).values())
+    if not transformers or not transformers <= set(FAMILIES):
+        found = ", ".join(sorted(transformers - set(FAMILIES))) or "no transformer"
+        raise ValueError(f"{model} has {found}; use a model built on one of {', '.join(FAMILIES)}")
     return getattr(diffusers, name)
+
+
+def _transformers(index: dict[str, Any]) -> dict[str, str]:
+    """The class name of each transformer that `model_index.json` lists as a [library, class] pair."""
+    listed = {
+        part: entry for part, entry in index.items() if part.startswith("transformer") and isinstance(entry, list)
+    }
+    return {part: entry[-1] for part, entry in listed.items() if entry and entry[-1]}
 
 
 def _read_index(model: str) -> dict[str, Any]:

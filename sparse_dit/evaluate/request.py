@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from sparse_dit import parsing
+from sparse_dit.demo import vocabulary
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -112,3 +113,11 @@ class Request:
     def to_dict(self) -> dict[str, Any]:
         """What decides the clip. Where it runs is left out, so that the record is good on another machine."""
         return {key: value for key, value in asdict(self).items() if key not in ("device", "offload")}
+
+
+def check_prompts(request: Request) -> None:
+    """Raise ValueError for a word that the demo model does not know. Other models take any text."""
+    if request.model is None:
+        vocabulary.read_prompt(request.negative_prompt or "")
+        if request.prompt is not None:
+            vocabulary.complete_prompt(request.prompt)

@@ -1,0 +1,130 @@
+"""`sparse-dit generate`: one clip, with its settings and stats beside it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sparse_dit import parsing
+from sparse_dit.cli import flags
+from sparse_dit.config import SparseConfig
+from sparse_dit.evaluate.request import Request, check_prompts
+from sparse_dit.files import write_atomic
+
+if TYPE_CHECKING:
+    from sparse_dit.evaluate.destination import Destination
+    from sparse_dit.evaluate.loading import Plan
+    from sparse_dit.evaluate.video import Clip
+    from sparse_dit.stats import Stats
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        default="outputs/",
+        metavar="PATH",
+        help="a .mp4, .gif or .png file, or a folder (default: outputs/)",
+    )
+    parser.add_argument("--ulysses", default="1", metavar="N", help="split the clip over the N processes of a torchrun")
+    flags.add_request_flags(parser)
+    flags.add_setting_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config, request, degree = flags.config_from(args), flags.request_from(args), _degree(args.ulysses)
+    check_prompts(request)
+    if request.model is not None and request.prompt is None:
+        raise ValueError(f"say what {request.model} should show with --prompt TEXT")
+
+    from sparse_dit.evaluate import calling, distributed, loading
+    from sparse_dit.evaluate.destination import choose_destination
+    from sparse_dit.processor import SparseAttnProcessor
+
+    if degree > 1:
+        request = replace(request, device=distributed.device_of_this_process(request.device))
+    plan = loading.resolve(request)
+    loading.check_backend(config.backend)
+    if degree > 1:
+        for model_class, model_config in loading.transformer_configs(plan):
+            distributed.check_splittable(model_class, model_config.get("num_attention_heads"), degree)
+    # Every process ends up with the whole clip, and the first one speaks for all.
+    destination = None
+    if degree == 1 or os.environ["RANK"] == "0":
+        destination = choose_destination(args.output, calling.makes_one_frame(plan.pipeline_class, plan.request))
+        model = request.model or "the demo model"
+        print(f"{plan.request.prompt!r} with {model}, on {plan.device} in {plan.request.dtype}", flush=True)
+
+    pipe = loading.load_pipeline(plan)
+    pipe.set_progress_bar_config(disable=destination is None)
+    processor = SparseAttnProcessor(config)
+    pipe.set_attn_processor(processor)
+    with distributed.ulysses(pipe, plan.device, degree) if degree > 1 else nullcontext():
+        began = time.perf_counter()
+        clip = calling.generate_clip(pipe, plan.request)
+        seconds = time.perf_counter() - began
+    if destination is not None:
+        _save(destination, clip, plan, config, processor.stats(), seconds, degree)
+        _report(destination, clip, processor.stats(), seconds)
+    return 0
+
+
+def _degree(typed: str) -> int:
+    degree, processes = parsing.parse_count("--ulysses", typed), int(os.environ.get("WORLD_SIZE", "1"))
+    if degree == 0:
+        raise ValueError("--ulysses must be 1 or more, got 0")
+    if degree > 1 and "LOCAL_RANK" not in os.environ:
+        raise ValueError(
+            f"--ulysses {degree} needs {degree} processes; start them with "
+            f"`torchrun --nproc-per-node {degree} -m sparse_dit generate --ulysses {degree}`"
+        )
+    if "LOCAL_RANK" in os.environ and degree != processes:
+        raise ValueError(f"torchrun started {processes} processes, so write --ulysses {processes}")
+    return degree
+
+
+def _save(
+    destination: Destination, clip: Clip, plan: Plan, config: SparseConfig, stats: Stats, seconds: float, degree: int
+) -> None:
+    from sparse_dit.evaluate.environment import environment
+    from sparse_dit.evaluate.video import write_clip
+
+    write_clip(destination.clip, clip)
+    config.to_yaml(destination.settings, generation=_with_absolute_paths(plan.request).to_dict())
+    frames, height, width, _ = clip.frames.shape
+    record = {
+        "format_version": FORMAT_VERSION,
+        "clip": {"file": destination.clip.name, "frames": frames, "height": height, "width": width, "fps": clip.fps},
+        "stats": stats.to_dict(),
+        "generation_s": seconds,
+        "offload": plan.request.offload,
+        "ulysses": degree,
+        "environment": environment(plan.device),
+    }
+    write_atomic(destination.stats, json.dumps(record, indent=2) + "\n")
+
+
+def _with_absolute_paths(request: Request) -> Request:
+    """So that the saved settings work from any folder. A hub id stays as it is."""
+
+    def absolute(path: str | None) -> str | None:
+        return os.path.abspath(path) if path is not None and os.path.exists(path) else path
+
+    return replace(request, model=absolute(request.model), image=absolute(request.image))
+
+
+def _report(destination: Destination, clip: Clip, stats: Stats, seconds: float) -> None:
+    frames, height, width, _ = clip.frames.shape
+    print(f"\n{stats}\n")
+    if stats.requested_sparsity > 0 and stats.sparse_calls == 0:
+        print("No call was sparse, for the reasons above, so this is the dense clip.")
+    if clip.audio is not None and destination.clip.suffix.lower() != ".mp4":
+        print("The sound was left out: only an MP4 holds it.")
+    print(f"{frames} frame{'s' * (frames != 1)} of {width}x{height} in {seconds:.1f} s")
+    print(f"clip      {destination.clip}\nsettings  {destination.settings}\nstats     {destination.stats}")
