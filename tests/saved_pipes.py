@@ -1,4 +1,4 @@
-"""Whole diffusers pipelines with tiny random weights, saved as real checkpoints are: text encoder, tokenizer and VAE too.
+"""Whole pipelines with tiny random weights, saved as real checkpoints are, with text encoder, tokenizer and VAE.
 
     folder = save("wan_t2v", tmp_path)
     main(["generate", "--model", str(folder), "--prompt", "a cat", *FLAGS])

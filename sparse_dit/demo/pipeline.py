@@ -72,6 +72,9 @@ class DemoPipeline(DiffusionPipeline):
 
         It is in float32, unless `options` tell the transformer's `from_pretrained` otherwise.
         """
+        if not Path(folder).is_dir():
+            # diffusers would take the path for a hub id.
+            raise FileNotFoundError(f"the demo model's weights are not in {folder}; scripts/train_demo.py makes them")
         transformer = WanTransformer3DModel.from_pretrained(folder, **options)
         return cls(transformer, FlowMatchEulerDiscreteScheduler(shift=SHIFT))
 

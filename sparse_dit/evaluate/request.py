@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Any
@@ -30,9 +31,10 @@ def _parse_path(key: str, value: Any) -> str:
 
 
 def _parse_size(key: str, value: Any) -> int:
-    if parsing.parse_number(key, value, "a whole number, 1 or more") < 1:
-        raise ValueError(f"{key} must be a whole number, 1 or more, got {parsing.shown(value)}")
-    return parsing.parse_count(key, value)
+    with suppress(ValueError):
+        if (size := parsing.parse_count(key, value)) > 0:
+            return size
+    raise ValueError(f"{key} must be a whole number, 1 or more, got {parsing.shown(value)}")
 
 
 def _parse_seed(key: str, value: Any) -> int:
