@@ -157,7 +157,8 @@ def _loss(model: Any, positions: torch.Tensor, clips: torch.Tensor, text: torch.
 
 
 def _optimizers(model: Any) -> tuple[Muon, torch.optim.AdamW]:
-    matrices, others = [], []
+    matrices: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
     for name, parameter in model.named_parameters():
         (matrices if name.startswith("blocks.") and parameter.ndim == 2 else others).append(parameter)
     return Muon(matrices, weight_decay=0.03), torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=0)

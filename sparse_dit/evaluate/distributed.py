@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from sparse_dit.evaluate.devices import choose_device, make_current
-from sparse_dit.evaluate.stacks import transformers_of
+from sparse_dit.integration.attachment import denoisers
 
 _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 
@@ -46,7 +46,7 @@ def ulysses(pipe: Any, device: torch.device, degree: int) -> Iterator[None]:
     try:
         mesh = dist.device_mesh.init_device_mesh(device.type, (1, degree), mesh_dim_names=("ring", "ulysses"))
         takes_mesh = "mesh" in diffusers.ContextParallelConfig.__dataclass_fields__
-        for transformer in transformers_of(pipe):
+        for transformer in denoisers(pipe):
             config = diffusers.ContextParallelConfig(ulysses_degree=degree, **({"mesh": mesh} if takes_mesh else {}))
             with _one_accelerator() if device.type == "cpu" else nullcontext():
                 transformer.enable_parallelism(config=config)

@@ -71,7 +71,7 @@ def load_pipeline(plan: Plan) -> Any:
     """The stock pipeline, on its device or offloaded from it."""
     recipe = recipe_for(plan.pipeline_class)
     if plan.request.model is None:
-        pipe = DemoPipeline.load(**{_DTYPE_KEYWORD: plan.dtype})
+        pipe = DemoPipeline.load(WEIGHTS, **{_DTYPE_KEYWORD: plan.dtype})
     else:
         dtypes = {"default": plan.dtype, **dict.fromkeys(recipe.float32_parts, torch.float32)}
         if plan.dtype == torch.bfloat16 and plan.device.type != "cpu":
