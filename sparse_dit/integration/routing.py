@@ -44,7 +44,8 @@ def is_routed(processor: object) -> bool:
 def route(processor: object) -> None:
     """The processor keeps its identity and state, so whatever is set on it before or after stays in force."""
     if not is_routed(processor):
-        processor.__class__ = _routed_class(type(processor))
+        stock: type = type(processor)
+        processor.__class__ = _routed_class(stock)
 
 
 def unroute(processor: object) -> None:

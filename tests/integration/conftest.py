@@ -1,0 +1,18 @@
+import pytest
+
+from integration.harness import SparseCall
+from sparse_dit import engine
+
+
+@pytest.fixture
+def sparse_calls(monkeypatch):
+    """Every sparse call made during the test."""
+    calls, attend = [], engine.attend
+
+    def record(query, key, value, layouts, config, route, scale=None, orders=None):
+        result = attend(query, key, value, layouts, config, route, scale, orders)
+        calls.append(SparseCall(query, key, value, list(layouts), orders, result.output))
+        return result
+
+    monkeypatch.setattr(engine, "attend", record)
+    return calls

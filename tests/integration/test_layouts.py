@@ -1,0 +1,197 @@
+"""Each family's token layout, checked against where the model itself puts a changed latent."""
+
+import math
+
+import pytest
+import torch
+from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN
+
+from integration.harness import build, first_pass, make_processor, needs
+from sparse_dit.integration import geometry
+from sparse_dit.integration.geometry import Geometry
+from sparse_dit.integration.padding import read_padding
+
+SPARSE_FAMILIES = [name for name in FAMILIES if name != "skyreels_v2_diffusion_forcing"]
+
+
+def one_pass(model, arguments, **settings):
+    processor = make_processor(**{"sparsity": 0.5, "method": "pooled", "dense_steps": 0, "dense_layers": 0, **settings})
+    processor.attach(model)
+    with torch.no_grad():
+        model(**arguments)
+    processor.detach()
+    return processor.stats()
+
+
+def nudge(name, latents, grid, place, references=0):
+    """Change the latents of the video token at (frame, row, column)."""
+    frame, row, column = place
+    latents = latents.clone()
+    if latents.ndim == 3:
+        latents[:, (frame * grid[1] + row) * grid[2] + column] += 1
+    elif latents.ndim == 4:
+        latents[:, :, 2 * row, 2 * column] += 1
+    else:
+        video = latents.transpose(1, 2) if name.startswith("cogvideox") else latents
+        steps = [size // count for size, count in zip(video.shape[2:], (grid[0] + references, *grid[1:]), strict=True)]
+        video[:, :, (frame + references) * steps[0], row * steps[1], column * steps[2]] += 1
+    return latents
+
+
+@pytest.mark.parametrize("name", SPARSE_FAMILIES)
+def test_video_lies_where_the_layout_says_and_the_rest_is_exact(name, sparse_calls, monkeypatch):
+    pipe, kwargs = build(name, small=False)
+    arguments = first_pass(pipe, kwargs)
+    references = int(name == "wan_vace")
+    grid = (GRIDS[name][0] - references, *GRIDS[name][1:])
+    place = (grid[0] // 2, 2, 3)
+    stats = one_pass(pipe.transformer, arguments)
+    calls = sparse_calls.copy()
+    assert stats.dense_calls == 0
+    assert all(layout.grid == grid for call in calls for layout in call.layouts)
+
+    sparse_calls.clear()
+    nudged = nudge(name, arguments["hidden_states"], grid, place, references)
+    one_pass(pipe.transformer, arguments | {"hidden_states": nudged})
+    first, layout = calls[0], calls[0].layouts[0]
+    changed = (sparse_calls[0].value[0] != first.value[0]).any(-1).any(0).nonzero().flatten().tolist()
+    assert changed == [layout.video_start + (place[0] * grid[1] + place[1]) * grid[2] + place[2]]
+
+    stock = stock_self_attention(pipe.transformer, arguments, first.query, monkeypatch)
+    video = slice(layout.video_start, layout.video_start + math.prod(grid))
+    exact = torch.ones(layout.tokens, dtype=torch.bool)
+    exact[video] = False
+    for start, stop in layout.padding:
+        exact[start:stop] = False
+    output, mask = stock
+    assert layout.packed_tokens == (layout.tokens if mask is None else int(mask[0, 0, 0].sum()))
+    torch.testing.assert_close(first.output[0, :, exact], output[0, :, exact])
+    assert not torch.allclose(first.output[0, :, video], output[0, :, video], atol=1e-4)
+
+
+def stock_self_attention(model, arguments, query, monkeypatch):
+    """The output and mask of the stock model's SDPA call with this query."""
+    sdpa, found = torch.nn.functional.scaled_dot_product_attention, []
+
+    def record(*args, **kwargs):
+        given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
+        output = sdpa(*args, **kwargs)
+        if torch.equal(given["query"], query):
+            found.append((output, given.get("attn_mask")))
+        return output
+
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", record)
+        model(**arguments)
+    return found[0]
+
+
+@pytest.mark.parametrize("method", ["pooled", "clustered"])
+@pytest.mark.parametrize(
+    ("name", "mask"),
+    [
+        ("hunyuan_video", "encoder_attention_mask"),
+        ("mochi", "encoder_attention_mask"),
+        pytest.param("qwen_image", "encoder_hidden_states_mask", marks=needs(0, 37)),
+    ],
+)
+def test_padded_text_has_no_effect(name, mask, method):
+    pipe, kwargs = build(name)
+    arguments = first_pass(pipe, kwargs)
+    text = arguments["encoder_hidden_states"]
+    other = torch.where(arguments[mask].bool()[..., None], text, 50 * torch.randn_like(text))
+    processor = make_processor(method=method, dense_steps=0, dense_layers=0)
+    processor.attach(pipe.transformer)
+    with torch.no_grad():
+        outputs = [pipe.transformer(**arguments | {"encoder_hidden_states": states})[0] for states in (text, other)]
+    assert processor.stats().dense_calls == 0
+    assert torch.equal(*outputs)
+
+
+def test_tokens_beyond_the_grid_run_dense_and_say_why():
+    pipe, kwargs = build("wan_t2v")
+    arguments = first_pass(pipe, kwargs)
+
+    def add_reference(attn, args):
+        return torch.cat([args[0], args[0][:, :40]], dim=1), None, None, None
+
+    layer = pipe.transformer.blocks[1].attn1
+    layer.register_forward_pre_hook(add_reference)
+    layer.register_forward_hook(lambda attn, args, output: output[:, :-40])
+    with pytest.warns(UserWarning, match="usual token layout"):
+        stats = one_pass(pipe.transformer, arguments, sparsity=0.3)
+    assert (stats.sparse_calls, stats.dense_reasons) == (1, {"the sequence is not the model's usual token layout": 1})
+
+
+@pytest.mark.parametrize("kind", ["additive", "hides image tokens", "differs by query"])
+def test_other_masks_run_dense_as_stock(kind):
+    pipe, kwargs = build("flux")
+    arguments = first_pass(pipe, kwargs)
+    tokens = TEXT_LEN + arguments["hidden_states"].shape[1]
+    mask = {
+        "additive": torch.linspace(-1, 0, tokens).view(1, 1, 1, -1),
+        "hides image tokens": (torch.arange(tokens) % 100 != 50).view(1, 1, 1, -1),
+        "differs by query": torch.ones(1, 1, tokens, tokens, dtype=torch.bool).tril(),
+    }[kind]
+    arguments["joint_attention_kwargs"] = {"attention_mask": mask}
+    processor = make_processor(dense_steps=0, dense_layers=0)
+    with torch.no_grad():
+        stock = pipe.transformer(**arguments)[0]
+        processor.attach(pipe.transformer)
+        with pytest.warns(UserWarning, match="not plain padding"):
+            assert torch.equal(pipe.transformer(**arguments)[0], stock)
+    assert processor.stats().dense_reasons == {"the attention mask is not plain padding": 2}
+
+
+def test_padding_spans_of_each_row():
+    mask = torch.tensor([[0, 1, 1, 0, 0, 1], [1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]], dtype=torch.bool)[:, None, None]
+    assert read_padding(mask, 3, 6, square=False) == [((0, 1), (3, 5)), (), ((4, 6),)]
+    assert read_padding(mask[:1], 2, 6, square=False) == [((0, 1), (3, 5))] * 2
+    assert read_padding(mask.expand(3, HEADS, 1, 6), 3, 6, square=False) is None
+
+
+def coordinates(times, height, width):
+    return torch.cartesian_prod(torch.tensor(times).float(), torch.arange(height).float(), torch.arange(width).float())
+
+
+def packed(tokens, **arguments):
+    return {"hidden_states": torch.empty(1, tokens, 1), "encoder_hidden_states": torch.empty(1, 7, 1), **arguments}
+
+
+def test_flux_references_are_outside_the_grid():
+    image, reference = coordinates([0], 4, 6), coordinates([1], 8, 3)
+    after, before = torch.cat([image, reference]), torch.cat([reference, image])[None]
+    assert geometry.flux(None, packed(48, img_ids=after)) == Geometry((1, 4, 6), 7, 24)
+    assert geometry.flux(None, packed(48, img_ids=before)) == Geometry((1, 4, 6), 31, 0)
+    assert geometry.flux(None, packed(24, img_ids=image.flip(0))) is None
+
+
+def test_qwen_edit_references_follow_the_grid():
+    arguments = packed(24 + 9, img_shapes=[[(1, 4, 6), (1, 3, 3)]])
+    assert geometry.qwen_image(None, arguments) == Geometry((1, 4, 6), 7, 9)
+
+
+@pytest.mark.parametrize("condition_times", [[], [0], [2], [1, 2]])
+def test_ltx_condition_frames_precede_the_grid(condition_times):
+    both = coordinates([*condition_times, 0, 1, 2], 4, 6)
+    arguments = packed(len(both), video_coords=both.T[None], num_frames=1, height=1, width=1)
+    assert geometry.ltx(None, arguments) == Geometry((3, 4, 6), before=24 * len(condition_times))
+
+
+def test_ltx2_keyframes_follow_the_grid_when_only_coordinates_are_given():
+    both = coordinates([0, 1, 2, 1], 4, 6).T[None, :, :, None].expand(1, 3, -1, 2)
+    assert geometry.ltx2(None, packed(96, video_coords=both)) == Geometry((3, 4, 6), after=24)
+
+
+def test_minimax_keyframes_are_outside_the_grid():
+    text, keyframe, audio = torch.zeros(5, 3), coordinates([-1], 4, 6), torch.zeros(9, 3)
+    positions = torch.cat([text, keyframe, audio, coordinates([0, 1, 2], 4, 6)])
+    indices = torch.cat([torch.arange(5, 29), torch.arange(38, 110)])
+    arguments = {"position_ids": positions, "video_indices": indices}
+    assert geometry.minimax_h3(None, arguments) == Geometry((3, 4, 6), before=38)
+
+
+def test_vace_without_references_is_all_video():
+    pipe, kwargs = build("wan_vace")
+    arguments = first_pass(pipe, kwargs | {"reference_images": None})
+    assert geometry.wan_vace(pipe.transformer.config, arguments) == Geometry((5, 12, 12))

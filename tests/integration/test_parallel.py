@@ -1,0 +1,40 @@
+"""diffusers' context parallelism, on two gloo ranks."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from integration.harness import needs
+
+pytestmark = needs(0, 36)
+HERE = Path(__file__).parent
+
+
+def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
+    paths = [str(HERE.parent), str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = [
+        subprocess.Popen([sys.executable, HERE / "two_ranks.py", str(rank), tmp_path], env=environment)
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=900) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+    for rank in range(2):
+        results = torch.load(tmp_path / f"{rank}.pt")
+        assert all("Use Ulysses" in message for message in results.pop("ring"))
+        assert {"wan", "flux"} <= set(results)
+        for case, result in results.items():
+            torch.testing.assert_close(result["shared"], result["alone"], msg=lambda text, case=case: f"{case}: {text}")
+            assert not torch.allclose(result["shared"], result["dense"], atol=1e-4), case
+            alone, shared = result["stats"]
+            assert shared == alone | {"achieved_sparsity": pytest.approx(alone["achieved_sparsity"])}, case

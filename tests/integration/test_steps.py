@@ -1,0 +1,165 @@
+"""The step clock, and the independence of runs."""
+
+from itertools import pairwise
+
+import diffusers
+import pytest
+import torch
+from tiny_pipes import run
+from tqdm.auto import tqdm
+
+from integration.harness import Stop, attach, bare_wan, build, make_processor, sparse_result
+
+pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
+
+TINY = {"height": 32, "width": 32}
+
+
+def kinds(pipe, kwargs, processor, **overrides):
+    """One letter for each pass through a transformer: d for a dense step, s for a sparse one."""
+    counts, hooks = [0], []
+    for model in (pipe.transformer, getattr(pipe, "transformer_2", None)):
+        if model is not None:
+            hooks.append(model.register_forward_hook(lambda *_: counts.append(processor.stats().sparse_calls)))
+    run(pipe, kwargs, **overrides)
+    for hook in hooks:
+        hook.remove()
+    return "".join("s" if later > earlier else "d" for earlier, later in pairwise(counts))
+
+
+@pytest.mark.parametrize("guidance", [1.0, 5.0])
+@pytest.mark.parametrize(("steps", "dense"), [(4, 1), (8, 2), (50, 10)])
+def test_a_share_counts_steps_not_timesteps(steps, dense, guidance):
+    pipe, kwargs = build("wan_t2v")
+    passes = 1 + (guidance > 1)
+    found = kinds(pipe, kwargs | TINY, attach(pipe), num_inference_steps=steps, guidance_scale=guidance)
+    assert found == "d" * dense * passes + "s" * (steps - dense) * passes
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [("wan22_two_transformers", 2), ("wan_v2v", 2), ("cogvideox", 1), ("mochi", 1), ("ltx2", 3), ("minimax_h3", 1)],
+)
+def test_dense_steps_are_exact_under_each_form_of_guidance(name, passes):
+    pipe, kwargs = build(name)
+    kwargs |= {"latents": kwargs["latents"][..., :4, :4]} if name == "wan_v2v" else {}
+    kwargs |= {} if name == "minimax_h3" else TINY
+    processor = attach(pipe, dense_last_steps=1)
+    assert kinds(pipe, kwargs, processor) == "".join(kind * passes for kind in "dssd")
+
+
+def test_a_second_order_scheduler_counts_steps_not_evaluations():
+    pipe, kwargs = build("wan_t2v")
+    pipe.scheduler = diffusers.FlowMatchHeunDiscreteScheduler()
+    assert kinds(pipe, kwargs | TINY, attach(pipe, dense_steps=2), guidance_scale=1.0) == "ddddsss"
+
+
+def test_a_second_transformer_attached_alone_knows_the_step():
+    pipe, kwargs = build("wan22_two_transformers")
+    processor = make_processor(dense_steps=3)
+    processor.attach(pipe.transformer_2)
+    run(pipe, kwargs | TINY)
+    assert processor.stats().dense_reasons == {"dense step": 4, "dense layer": 2}
+
+
+def test_set_step_overrides_the_bar_for_one_run():
+    pipe, kwargs = build("hunyuan_video")
+    processor = attach(pipe, dense_steps=2)
+
+    def jump(pipe, index, timestep, tensors):
+        processor.set_step(3, 4)
+        return tensors
+
+    assert kinds(pipe, kwargs | TINY, processor, callback_on_step_end=jump) == "dsss"
+    assert kinds(pipe, kwargs | TINY, processor) == "ddss"
+
+
+@pytest.mark.parametrize("ours_first", [False, True])
+def test_a_users_own_bar_is_kept(ours_first):
+    pipe, kwargs = build("hunyuan_video")
+    processor, totals = make_processor(), []
+
+    def own_bar(iterable=None, total=None):
+        totals.append(total)
+        return tqdm(total=total, disable=True)
+
+    if ours_first:
+        pipe.set_attn_processor(processor)
+    pipe.progress_bar = own_bar
+    if not ours_first:
+        pipe.set_attn_processor(processor)
+    assert kinds(pipe, kwargs | TINY, processor) == "dsss"
+    processor.detach()
+    assert (pipe.progress_bar, totals) == (own_bar, [4])
+
+
+def test_a_loop_that_iterates_over_the_bar():
+    pipe, _ = build("wan_t2v")
+    call = bare_wan()[1]
+    processor = attach(pipe, dense_steps=2, dense_layers=0)
+    for _ in pipe.progress_bar(range(3)):
+        call(transformer=pipe.transformer)
+    list(pipe.progress_bar(range(5)))
+    assert (processor.stats().dense_reasons, processor.stats().sparse_calls) == ({"dense step": 4}, 2)
+
+
+@pytest.mark.parametrize("error", [Stop, KeyboardInterrupt])
+def test_an_earlier_run_changes_nothing_for_the_next(error):
+    expected, stats = sparse_result("wan_t2v")
+    pipe, kwargs = build("wan_t2v")
+    processor = attach(pipe)
+    run(pipe, kwargs, seed=1, height=128, width=256, num_inference_steps=2)
+
+    def interrupt(*_):
+        if processor.stats().sparse_calls == 3:
+            raise error
+
+    with pipe.transformer.blocks[1].register_forward_hook(interrupt), pytest.raises(error):
+        run(pipe, kwargs, seed=2, num_inference_steps=9)
+    assert torch.equal(run(pipe, kwargs), expected)
+    assert processor.stats() == stats
+
+
+def test_a_bare_transformer_follows_set_step_and_starts_afresh():
+    model, call = bare_wan()
+    stock = call()
+    processor = make_processor(dense_steps=1)
+    processor.attach(model)
+    for _ in range(2):
+        for index in range(3):
+            processor.set_step(index, 3)
+            assert torch.equal(call(), stock) == (index == 0)
+        assert processor.stats().sparse_calls == 2
+    processor.set_step(1, 3)
+    assert processor.stats().sparse_calls == 0
+
+
+def test_an_unknown_step_runs_dense_and_warns_once():
+    model, call = bare_wan()
+    stock = call()
+    processor = make_processor()
+    processor.attach(model)
+    with pytest.warns(UserWarning, match="set_step") as warned:
+        assert torch.equal(call(), stock) and torch.equal(call(), stock)
+    assert len(warned) == 1
+    assert processor.stats().dense_reasons == {"the step is unknown": 4}
+
+
+def test_the_step_is_not_needed_without_dense_steps():
+    model, call = bare_wan()
+    processor = make_processor(dense_steps=0)
+    processor.attach(model)
+    first = call()
+    call(samples=(1,))
+    assert torch.equal(call(), first)
+    assert processor.stats().sparse_calls == 3
+
+
+def test_calling_forward_directly_runs_dense_and_says_why():
+    model, call = bare_wan()
+    stock = call()
+    processor = make_processor(dense_steps=0)
+    processor.attach(model)
+    with pytest.warns(UserWarning, match=r"not its forward\(\)"):
+        assert torch.equal(call(transformer=model.forward), stock)
+    assert processor.stats().dense_reasons == {"the transformer's hooks did not run": 2}

@@ -1,0 +1,71 @@
+"""One of two gloo ranks: runs each case alone and under Ulysses, and saves what it saw.
+
+python two_ranks.py RANK FOLDER
+"""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+from diffusers import ContextParallelConfig
+from tiny_pipes import is_available, run
+
+from integration.harness import attach, build
+
+CASES = {
+    "wan": ("wan_t2v", "ours first"),
+    "wan, compiled": ("wan_t2v", "compiled"),
+    "flux": ("flux", "ours last"),
+    "flux2": ("flux2", "ours first"),
+    "minimax": ("minimax_h3", "ours first"),
+    "qwen": ("qwen_image", "ours first"),
+}
+
+
+def spread(model, **degrees):
+    # diffusers divides the rank by the number of accelerators, which is 0 here.
+    with mock.patch("torch.accelerator.device_count", return_value=1):
+        model.enable_parallelism(config=ContextParallelConfig(**degrees))
+
+
+def ulysses(name, set_up):
+    pipe, kwargs = build(name)
+    kwargs["num_inference_steps"] = 2 + (name == "minimax_h3")
+    dense = run(pipe, kwargs)
+    processor = attach(pipe)
+    alone, alone_stats = run(pipe, kwargs), processor.stats().to_dict()
+    if set_up == "ours last":
+        processor.detach()
+    spread(pipe.transformer, ulysses_degree=2)
+    if set_up == "ours last":
+        pipe.set_attn_processor(processor)
+    if set_up == "compiled":
+        for block in pipe.transformer.blocks:
+            block.attn1.compile(backend="eager", fullgraph=True)
+    shared = run(pipe, kwargs)
+    return {"dense": dense, "alone": alone, "shared": shared, "stats": [alone_stats, processor.stats().to_dict()]}
+
+
+def ring(ours_first):
+    pipe, kwargs = build("wan_t2v")
+    try:
+        if ours_first:
+            attach(pipe)
+        spread(pipe.transformer, ring_degree=2)
+        if not ours_first:
+            attach(pipe)
+        run(pipe, kwargs)
+    except ValueError as error:
+        return str(error)
+    return "no error"
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
+    results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
+    torch.save(results | {"ring": [ring(True), ring(False)]}, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
