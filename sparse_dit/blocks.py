@@ -74,6 +74,9 @@ def to_mask(blocks: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
 
 
 def _sabi_mask(sabi: Tensor, key_blocks: int) -> Tensor:
+    if sabi.device.type == "npu":
+        # It has no uint16 arithmetic and no dependable scatter, and the checks below wait for it in any case.
+        sabi = sabi.cpu()
     padding = UINT16_PADDING if sabi.dtype == torch.uint16 else -1
     columns = sabi.to(torch.int64)
     kept = columns != padding

@@ -3,10 +3,16 @@
 import functools
 import importlib
 import logging
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape
+from sparse_dit.backends.base import Backend, BlockShape, error_line
+from sparse_dit.backends.verify import Trial, verify
+
+if TYPE_CHECKING:
+    from sparse_dit.backends.ascend.adapter import AscendBackend
 
 logger = logging.getLogger("sparse_dit")
 
@@ -14,8 +20,12 @@ TABLE = {
     "reference": "reference.ReferenceBackend",
     "torch": "portable.PortableBackend",
     "triton": "cuda.TritonBackend",
+    "npu": "ascend.StockBackend",
+    "blitz": "ascend.BlitzBackend",
+    "mindie": "ascend.MindieBackend",
 }
-AUTO_ORDER = {"cuda": ("triton",)}
+ASCEND = ("npu", "blitz", "mindie")
+AUTO_ORDER = {"cuda": ("triton",), "npu": ASCEND}
 """What `auto` tries on each type of device, before `torch`."""
 
 
@@ -46,6 +56,9 @@ def choose(
     for candidate in AUTO_ORDER.get(query.device.type, ()):
         backend = load(candidate)
         reason = backend.missing() or backend.refusal(query, block_shape, causal, return_lse)
+        if reason is None and candidate in ASCEND:
+            trial = Trial(query.device, query.dtype, query.shape[3], block_shape or backend.block_shape, causal)
+            reason = _failed_check(backend, cast("AscendBackend", backend).operator(), trial)
         if reason is None:
             break
         notes.append(f"passed over {candidate}: {reason}")
@@ -57,7 +70,23 @@ def choose(
 
 def dense_backend(name: str, query: Tensor) -> Backend | None:
     """The back end that takes this model's dense calls, or None to leave them to the model's own attention."""
-    return None
+    if name in ASCEND:
+        return load(name)
+    # On an NPU every back end's dense kernel is FIAS.
+    return load("torch") if query.device.type == "npu" else None
+
+
+@functools.lru_cache(maxsize=64)
+def _failed_check(backend: Backend, operator: Hashable, trial: Trial) -> str | None:
+    """An operator can be there without its kernel, or ignore its blocks. Each is tried once for each kind of call."""
+    try:
+        problem = verify(backend, trial).problem
+    except (RuntimeError, TypeError, ValueError) as error:
+        # A full card says nothing about the operator, and must not be remembered against it.
+        if "out of memory" in str(error).lower():
+            raise
+        problem = error_line(error)
+    return problem and f"it failed its check ({problem})"
 
 
 @functools.cache

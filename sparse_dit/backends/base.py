@@ -1,9 +1,13 @@
 """What a back end provides. Tensors are [batch, heads, tokens, head_dim] throughout."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from sparse_dit.methods.stages import Stages
 
 BlockShape = tuple[int, int]
 
@@ -49,7 +53,22 @@ class Backend(ABC):
         its work without reading the mask on the host. Inputs may be strided, and keys may have fewer heads.
         """
 
+    def stages(self) -> "Stages | None":
+        """Its own, fused form of the stages of a sparse call; None takes the plain ones, which call `attend`."""
+        return None
+
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Unmasked attention, by the fastest kernel that goes with this back end."""
+        if query.device.type == "npu":
+            from sparse_dit.backends.ascend.dense import fused_attention
+
+            if (output := fused_attention(query, key, value, scale)) is not None:
+                return output
         grouped = query.shape[1] != key.shape[1]
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped)
+
+
+def error_line(error: Exception) -> str:
+    """An error as a reason for a report. Those of CANN and of compilers run to pages."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

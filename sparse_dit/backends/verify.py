@@ -1,0 +1,146 @@
+"""A back end against masked attention on the CPU: the check behind `auto` and `sparse-dit doctor`."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit.backends.base import Backend, BlockShape
+from sparse_dit.blocks import count_blocks
+
+MIN_TOKENS = 8192
+"""Blitz routes shorter calls differently, so they cannot show whether it honours a sabi."""
+DEFAULT_TOKENS = MIN_TOKENS + 77
+"""Ragged at every block size."""
+OUTPUT_TOLERANCE = 0.02
+"""Of each query's relative error. Rounding to bf16 gives about 0.004, and one wrong block in a hundred 0.1."""
+LSE_TOLERANCE = 0.02
+_ORACLE_QUERIES = 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The kind of call to check."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    block_shape: BlockShape
+    causal: bool = False
+    tokens: int = DEFAULT_TOKENS
+
+
+class Verdict(NamedTuple):
+    output_error: float
+    """The largest relative error of a query's output; infinite if any output is not finite."""
+    lse_error: float | None
+    """The largest absolute error of the log-sum-exp, if the back end has one."""
+    problem: str | None
+
+
+def verify(backend: Backend, trial: Trial) -> Verdict:
+    """Check a plain square call, then one with a batch, grouped heads, fewer queries and an empty row."""
+    verdicts = []
+    for awkward in (False, True):
+        query, key, value = _inputs(trial, awkward)
+        mask = random_mask(query, key, trial.block_shape, 0.7)
+        if awkward:
+            mask[0, 0, 0] = False
+        verdicts.append(_verify_call(backend, trial, query, key, value, mask))
+    lse_errors = [verdict.lse_error for verdict in verdicts if verdict.lse_error is not None]
+    problem = verdicts[0].problem
+    if problem is None and verdicts[1].problem:
+        problem = f"with a batch, grouped heads and an empty row, {verdicts[1].problem}"
+    return Verdict(max(verdict.output_error for verdict in verdicts), max(lse_errors, default=None), problem)
+
+
+def verify_dense(backend: Backend, trial: Trial) -> Verdict:
+    """Check the kernel that takes the back end's dense calls and exact rows."""
+    query, key, value = _inputs(trial, awkward=True)
+    output = backend.dense(*(x.to(trial.device) for x in (query, key, value)), trial.head_dim**-0.5)
+    probes = probe_queries(query.shape[2])
+    error = _output_error(output, probes, expected_attention(query, key, value, probes)[0])
+    return Verdict(error, None, None if error <= OUTPUT_TOLERANCE else f"its dense output is off by {error:.2g}")
+
+
+def random_mask(query: Tensor, key: Tensor, block_shape: BlockShape, sparsity: float) -> Tensor:
+    """A mask on the CPU whose rows each keep the same number of blocks, one at least."""
+    rows, columns = count_blocks(query.shape[2], block_shape[0]), count_blocks(key.shape[2], block_shape[1])
+    generator = torch.Generator().manual_seed(0)
+    draw = torch.rand(*query.shape[:2], rows, columns, generator=generator, device="cpu", dtype=torch.float32)
+    return draw.argsort(-1) < max(round(columns * (1 - sparsity)), 1)
+
+
+def probe_queries(tokens: int) -> Tensor:
+    """The last query, and some of every 64, at an odd stride so that they fall on every lane of a tile."""
+    return torch.arange(tokens - 1, -1, -min(max(tokens // 600, 13) | 1, 61), device="cpu")
+
+
+def expected_attention(
+    query: Tensor, key: Tensor, value: Tensor, probes: Tensor, mask: Tensor | None = None, trial: Trial | None = None
+) -> tuple[Tensor, Tensor]:
+    """Float32 output and log-sum-exp of the queries `probes`, from CPU tensors. One key head may serve all."""
+    key, value = key.float(), value.float()
+    key_index = torch.arange(key.shape[2], device="cpu")
+    outputs, lses = [], []
+    with torch.autocast("cpu", enabled=False):
+        for rows in probes.split(_ORACLE_QUERIES):
+            logits = query[:, :, rows].float() * query.shape[3] ** -0.5 @ key.mT
+            if mask is not None and trial is not None:
+                allowed = mask[:, :, rows // trial.block_shape[0]][..., key_index // trial.block_shape[1]]
+                if trial.causal:
+                    allowed &= key_index <= rows[:, None]
+                logits.masked_fill_(~allowed, -math.inf)
+            outputs.append(logits.softmax(-1).nan_to_num_() @ value)
+            lses.append(logits.logsumexp(-1))
+    return torch.cat(outputs, dim=2), torch.cat(lses, dim=2)
+
+
+def relative_errors(output: Tensor, probes: Tensor, expected: Tensor) -> Tensor:
+    """For each probe. All are infinite if any of the output, probed or not, is not finite."""
+    output = output.cpu()
+    errors = (output[:, :, probes].float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+    return errors if output.isfinite().all() else torch.full_like(errors, math.inf)
+
+
+def _output_error(output: Tensor, probes: Tensor, expected: Tensor) -> float:
+    return relative_errors(output, probes, expected).max().item()
+
+
+def _inputs(trial: Trial, awkward: bool) -> list[Tensor]:
+    batch, key_heads, queries = (2, 1, 2 * trial.block_shape[0] + 45) if awkward else (1, 2, trial.tokens)
+    shapes = (batch, 2, queries), (batch, key_heads, trial.tokens), (batch, key_heads, trial.tokens)
+    # Our own generator: a check in the middle of a run must not disturb the user's seed.
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.randn(*shape, trial.head_dim, generator=generator, device="cpu", dtype=torch.float32).to(trial.dtype)
+        for shape in shapes
+    ]
+
+
+def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Verdict:
+    probes = probe_queries(query.shape[2])
+    expected, expected_lse = expected_attention(query, key, value, probes, mask, trial)
+    on_query, on_key, on_value, on_mask = (x.to(trial.device) for x in (query, key, value, mask))
+
+    output_error, lse_error = 0.0, None
+    # Asking for the log-sum-exp can send an operator down another path, so both are checked.
+    for return_lse in (False, True) if backend.has_lse else (False,):
+        output, lse = backend.attend(
+            on_query, on_key, on_value, on_mask, trial.block_shape, trial.head_dim**-0.5, trial.causal, return_lse
+        )
+        output_error = max(output_error, _output_error(output, probes, expected))
+        if output_error > OUTPUT_TOLERANCE:
+            dense, _ = expected_attention(query, key, value, probes, torch.ones_like(mask), trial)
+            is_dense = relative_errors(output, probes, dense).median() <= OUTPUT_TOLERANCE
+            cause = ": it ignored the block selection (sabi) and attended to every key" if is_dense else ""
+            return Verdict(output_error, None, f"its output is off masked attention by {output_error:.2g}{cause}")
+        if lse is not None:
+            lse = lse.cpu()[:, :, probes]
+            gaps = torch.where(lse == expected_lse, 0.0, (lse - expected_lse).abs())
+            lse_error = gaps.nan_to_num(math.inf, math.inf).max().item()
+    if lse_error is not None and lse_error > LSE_TOLERANCE:
+        return Verdict(output_error, lse_error, f"its log-sum-exp is off masked attention's by {lse_error:.2g}")
+    return Verdict(output_error, lse_error, None)
