@@ -21,7 +21,7 @@ _BYTE_ORDER_MARKS = (
 
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """Return a UTF-8, UTF-16 or UTF-32 file's text, without byte-order marks and with "\\n" line ends.
+    """Return a UTF-8, UTF-16 or UTF-32 file's text, with no byte-order marks, plain spaces and "\\n" line ends.
 
     Raises ValueError for a file over `max_bytes` or in another encoding, which cannot be guessed safely.
     """
@@ -37,8 +37,9 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> 
         raise ValueError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file; save it as UTF-8 text")
-    # Joining two files with `cat` leaves a mark in the middle.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+    # Joining two files with `cat` leaves a mark in the middle, and text copied from a web page has no-break spaces.
+    text = text.replace("\ufeff", "").replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _encoding_of(data: bytes) -> str:

@@ -34,7 +34,9 @@ def shown(value: Any) -> str:
     """`value` as an error message quotes it: short, and on one line."""
     if isinstance(value, str) and len(value) < 30 and _NUMBER.fullmatch(value.removesuffix("%")):
         return value
-    return " ".join(reprlib.repr(value).split())
+    short = reprlib.Repr()
+    short.maxlevel = 2
+    return " ".join(short.repr(value).split())
 
 
 def is_unset(value: Any) -> bool:
@@ -120,8 +122,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _as_text(loader: Any, node: yaml.Node) -> str:
+    return loader.construct_scalar(node)
+
+
 for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: loader.construct_yaml_str(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_text)
 _Loader.add_constructor(
     "tag:yaml.org,2002:bool", lambda loader, node: _SWITCH_WORDS.get(str(node.value).lower(), node.value)
 )
@@ -129,8 +135,10 @@ _Loader.add_constructor(
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """One YAML document of at most 1 MiB, as plain data with its numbers left as text. It never runs code."""
-    # YAML takes neither a tab nor a no-break space as white space, but editors and web pages supply both.
-    text = read_text(path).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
+    # YAML does not take a tab as white space, but editors supply them.
+    text = read_text(path).expandtabs(4)
+    if not text.strip():
+        raise ValueError(f"{path} is empty; write one `key: value` on each line")
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:

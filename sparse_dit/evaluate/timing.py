@@ -85,8 +85,8 @@ class MemoryUse:
 def peak_memory(device: torch.device | str) -> Iterator[MemoryUse]:
     """Track memory over a block; read the result after it ends. Blocks must not nest.
 
-    On CUDA and NPU this is the allocator's exact count of tensor memory. MPS and the CPU keep no peak, so a thread polls
-    them and can miss a brief one. The CPU's figure is the whole process's resident memory.
+    On CUDA and NPU this is the allocator's exact count of tensor memory. MPS and the CPU keep no peak, so a thread
+    polls them and can miss a brief one. The CPU's figure is the whole process's resident memory.
     """
     device = torch.device(device)
     synchronize(device)

@@ -1,0 +1,140 @@
+"""`sparse-dit latency`: how much faster is this model on this device?"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sparse_dit import parsing
+from sparse_dit.cli import flags
+from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
+from sparse_dit.evaluate.random_weights import BLUEPRINTS, blueprint_name
+from sparse_dit.evaluate.request import Request
+from sparse_dit.files import write_atomic
+
+if TYPE_CHECKING:
+    from sparse_dit.evaluate.subject import Subject
+
+_LEAST = {"repeats": 1, "per_step": 1, "warmup_blocks": 2, "project_steps": 1}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("measuring")
+    group.add_argument(
+        "--random-weights",
+        nargs="?",
+        const="",
+        metavar="NAME",
+        help=f"build a model at full size, with no download: {', '.join(BLUEPRINTS)}",
+    )
+    group.add_argument("--compile", action="store_true", help="compile the transformer's blocks, for both sides")
+    group.add_argument("--also-eager", action="store_true", help="with --compile: measure without it first")
+    group.add_argument("--repeats", metavar="N", default="2", help="timed runs of each side (default: %(default)s)")
+    group.add_argument(
+        "--per-step",
+        nargs="?",
+        const="2",
+        metavar="N",
+        help="time one dense step and N sparse ones (default: %(const)s), in place of whole clips",
+    )
+    group.add_argument("--warmup-blocks", metavar="N", help="warm up on only the first N blocks, 2 or more")
+    group.add_argument("--project-steps", metavar="N", help="also estimate a run of N steps from the timed ones")
+    group.add_argument(
+        "--output",
+        metavar="PATH",
+        default="outputs/",
+        help="a .json file, or a folder in which to take the first free name (default: %(default)s)",
+    )
+    flags.add_request_flags(parser)
+    flags.add_setting_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config, request = flags.config_from(args), with_a_prompt(flags.request_from(args))
+    counts = {name: _count(args, name) for name in _LEAST if getattr(args, name) is not None}
+    if args.also_eager and not args.compile:
+        raise ValueError("--also-eager needs --compile; without it the run is eager already")
+    modes = ("eager", "compiled") if args.also_eager else ("compiled" if args.compile else "eager",)
+    blueprint = None if args.random_weights is None else _named_model(args, request)
+    path = _results_path(args.output)
+
+    from sparse_dit.evaluate.latency import Protocol, measure_latency
+    from sparse_dit.evaluate.latency_text import heading, mode_text
+
+    protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
+    subject = _load(request) if blueprint is None else _build(blueprint, request)
+    with warnings_only():
+        for results in measure_latency(subject, config, protocol, announce):
+            write_atomic(path, json.dumps(results, indent=1) + "\n")
+            mode, runs = list(results["modes"].items())[-1]
+            if len(runs["sparse"]) == protocol.repeats:
+                if mode == modes[0]:
+                    show(f"\n{heading(results)}")
+                show(f"\n{mode_text(mode, runs)}\n")
+    show(f"Wrote {path}")
+    return 0
+
+
+def _count(args: argparse.Namespace, name: str) -> int:
+    flag = "--" + name.replace("_", "-")
+    count = parsing.parse_count(flag, getattr(args, name))
+    if count < _LEAST[name]:
+        raise ValueError(f"{flag} must be {_LEAST[name]} or more, got {count}")
+    return count
+
+
+def _named_model(args: argparse.Namespace, request: Request) -> str:
+    if args.random_weights and args.model:
+        raise ValueError("--random-weights NAME and --model both name a model; give one of them")
+    if request.offload:
+        raise ValueError("--random-weights builds the model on the device; leave out --offload")
+    typed = args.random_weights or args.model
+    if not typed:
+        raise ValueError(f"--random-weights needs a model's name: {', '.join(BLUEPRINTS)}")
+    return blueprint_name(typed)
+
+
+def _results_path(output: str) -> Path:
+    """Settled, and tried, before the model is loaded."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() != ".json" or path.is_dir():
+        if not output.strip() or not (path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix):
+            raise ValueError(f"--output must end in .json, or in / for a folder; got {output!r}")
+        names = itertools.chain(["latency.json"], (f"latency-{number}.json" for number in itertools.count(2)))
+        path = next(path / name for name in names if not (path / name).exists())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"--output: cannot write to {path.parent}; choose another place")
+    return path
+
+
+def _load(request: Request) -> Subject:
+    from sparse_dit.evaluate.loading import load_pipeline, resolve
+    from sparse_dit.evaluate.subject import Subject
+
+    plan = resolve(request)
+    return Subject(load_pipeline(plan), plan.device, plan.request)
+
+
+def _build(name: str, request: Request) -> Subject:
+    import diffusers
+    import torch
+
+    from sparse_dit.evaluate.calling import with_defaults
+    from sparse_dit.evaluate.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.evaluate.random_weights import build_pipeline
+    from sparse_dit.evaluate.subject import Subject
+
+    blueprint, device = BLUEPRINTS[name], choose_device(request.device)
+    size = {side: getattr(request, side) or getattr(blueprint, side) for side in ("height", "width", "frames")}
+    dtype = request.dtype or ("bfloat16" if has_bfloat16(device) else "float16")
+    request = replace(request, model=name, device=str(device), dtype=dtype, **size)
+    request = with_defaults(getattr(diffusers, blueprint.pipeline), request)
+    announce(f"building {name} with random weights")
+    make_current(device)
+    return Subject(build_pipeline(blueprint, device, getattr(torch, dtype)), device, request)

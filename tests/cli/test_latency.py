@@ -1,0 +1,165 @@
+import json
+from dataclasses import replace
+
+import pytest
+import saved_pipes
+import torch
+
+from sparse_dit.cli import main
+from sparse_dit.evaluate import latency, random_weights
+from sparse_dit.evaluate.random_weights import BLUEPRINTS
+
+SMALL = ["--frames", "5", "--height", "192", "--width", "256"]
+SPARSE = ["--min-tokens", "0", "--sink-frames", "0", "--sparsity", "0.3"]
+
+_DIT = {"num_attention_heads": 1, "num_layers": 3}
+_T5 = {"vocab_size": 8, "d_model": 16, "d_ff": 16, "num_heads": 1, "num_layers": 1}
+_TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 3}
+_VAE = {"block_out_channels": (2,) * 4, "layers_per_block": 1, "norm_num_groups": 2}
+NARROWER = {
+    "WanTransformer3DModel": {**_DIT, "ffn_dim": 32, "text_dim": 16},
+    "HunyuanVideoTransformer3DModel": {
+        **_DIT,
+        "num_single_layers": 3,
+        "mlp_ratio": 1.0,
+        "text_embed_dim": 16,
+        "pooled_projection_dim": 16,
+    },
+    "CogVideoXTransformer3DModel": {**_DIT, "text_embed_dim": 16},
+    "UMT5EncoderModel": _T5,
+    "T5EncoderModel": _T5,
+    "LlamaModel": {**_TEXT, "vocab_size": 8, "num_key_value_heads": 1},
+    "CLIPTextModel": _TEXT,
+    "AutoencoderKLWan": {"base_dim": 2, "num_res_blocks": 1},
+    "AutoencoderKLHunyuanVideo": _VAE,
+    "AutoencoderKLCogVideoX": _VAE,
+}
+
+
+@pytest.fixture
+def narrow_blueprints(monkeypatch):
+    def narrow(part):
+        return replace(part, config={**part.config, **NARROWER[part.name]})
+
+    for name, full in BLUEPRINTS.items():
+        parts = {"transformer": narrow(full.transformer), "vae": narrow(full.vae)}
+        monkeypatch.setitem(
+            BLUEPRINTS, name, replace(full, **parts, text_encoders=tuple(map(narrow, full.text_encoders)))
+        )
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    model = saved_pipes.save("wan_t2v", tmp_path_factory.mktemp("models"))
+    return ["latency", "--model", str(model), *SMALL, *SPARSE, "--guidance", "1"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return lambda name="latency.json": json.loads((tmp_path / "outputs" / name).read_text())
+
+
+def test_end_to_end(command, saved, capsys):
+    assert main([*command, "--steps", "7", "--dense-last-steps", "1", "--dense-steps", "1"]) == 0
+    results = saved()
+    runs = results["modes"]["eager"]
+    assert (results["format_version"], results["complete"]) == (1, True)
+    assert results["environment"]["versions"]["torch"] == torch.__version__
+    assert (results["baseline"]["shape"], results["baseline"]["calls_per_step"]) == ([1, 2, 384, 64], 2)
+    assert [(len(run["step_s"]), run["stats"]) for run in runs["dense"]] == [(7, None)] * 2
+    for run in runs["sparse"]:
+        assert (run["sparse_steps"], run["ordering_steps"]) == ([1, 2, 3, 4, 5], [1, 5])
+        assert run["stats"]["sparse_calls"] == 5
+    printed = capsys.readouterr().out
+    for words in ("text encoding", "a dense step", "a sparse step", "decoding", "peak memory", "Attention "):
+        assert words in printed
+
+
+def test_an_interruption_keeps_the_runs_made_and_the_next_result_does_not_replace_them(command, saved, monkeypatch):
+    timed_run = latency._timed_run
+
+    def dense_only(subject, config, protocol):
+        if config is not None:
+            raise KeyboardInterrupt
+        return timed_run(subject, config, protocol)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(latency, "_timed_run", dense_only)
+        assert main([*command, "--per-step"]) == 130
+    assert main([*command, "--per-step", "--repeats", "1"]) == 0
+    assert (saved()["complete"], len(saved()["modes"]["eager"]["dense"])) == (False, 1)
+    assert saved("latency-2.json")["complete"]
+
+
+def test_a_run_that_stays_dense_says_so(command, saved, capsys):
+    assert main([*command, "--per-step", "--repeats", "1", "--min-tokens", "9999"]) == 0
+    assert saved()["modes"]["eager"]["summary"]["speedup"] == {}
+    assert "No call was sparse" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "layers"), [("wan-14b", 3), ("hunyuanvideo", 6), ("cogvideox-5b", 3)])
+def test_random_weights_per_step_after_a_short_warm_up(narrow_blueprints, saved, name, layers):
+    flags = ["--per-step", "2", "--repeats", "1", "--warmup-blocks", "2", "--guidance", "1", "--dtype", "float32"]
+    assert main(["latency", "--random-weights", name, *SMALL, *SPARSE, *flags]) == 0
+    results = saved()
+    (dense,), (sparse,), summary = results["modes"]["eager"].values()
+    assert results["protocol"]["random_weights"]
+    assert results["baseline"]["calls_per_step"] == pytest.approx(layers, abs=0.5)
+    assert (len(dense["step_s"]), dense["decode_s"]) == (1, None)
+    assert (sparse["sparse_steps"], sparse["ordering_steps"]) == ([0, 1], [0])
+    assert sparse["stats"]["sparse_calls"] == 2 * (layers - 1)
+    assert (summary["projection"]["steps"], summary["projection"]["sparse_steps"]) == (50, 40)
+
+
+@pytest.mark.parametrize("name", ["wan-1.3b", "hunyuanvideo", "cogvideox-5b"])
+def test_random_weights_give_finite_frames(narrow_blueprints, name):
+    pipe = random_weights.build_pipeline(BLUEPRINTS[name], torch.device("cpu"), torch.bfloat16)
+    frames = pipe("a cat", height=32, width=32, num_frames=9, num_inference_steps=2, output_type="pt").frames
+    assert frames.isfinite().all() and frames.std() > 0
+
+
+def test_both_sides_are_compiled_before_they_are_timed(narrow_blueprints, saved, monkeypatch):
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append("sparse_dit.attention" in graph.code)
+        return graph.forward
+
+    compile_module = torch.nn.Module.compile
+    monkeypatch.setattr(
+        torch.nn.Module, "compile", lambda self, **options: compile_module(self, backend=count, **options)
+    )
+    torch.compiler.reset()
+    flags = ["--compile", "--also-eager", "--per-step", "--repeats", "1", "--warmup-blocks", "2", "--dtype", "fp32"]
+    timed_run, before_runs = latency._timed_run, []
+    monkeypatch.setattr(latency, "_timed_run", lambda *args: before_runs.append(len(graphs)) or timed_run(*args))
+    assert main(["latency", "--random-weights", "wan-1.3b", *SMALL, *SPARSE, *flags]) == 0
+    assert set(graphs) == {True, False}
+    assert before_runs == [0, 0, len(graphs), len(graphs)]
+    assert list(saved()["modes"]) == ["eager", "compiled"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--repeats", "0"], "--repeats must be 1 or more"),
+        (["--warmup-blocks", "1"], "2 or more"),
+        (["--also-eager"], "needs --compile"),
+        (["--random-weights"], "wan-1.3b, wan-14b"),
+        (["--random-weights", "hunyuan"], "did you mean hunyuanvideo?"),
+        (["--random-weights", "wan-14b", "--model", "x/y"], "give one of them"),
+        (["--random-weights", "wan-14b", "--offload"], "leave out --offload"),
+        (["--random-weights", "wan-14b", "--height", "700"], "multiple of 16"),
+        (["--output", "times.csv"], "must end in .json"),
+        (["--sparsity", "70"], "did you mean 0.7?"),
+    ],
+)
+def test_mistakes_are_one_line(capsys, flags, message):
+    assert main(["latency", *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
