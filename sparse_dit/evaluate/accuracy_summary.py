@@ -88,8 +88,8 @@ def findings(rows: Sequence[Row]) -> list[str]:
             lines.append(f"{number}. No call was sparse ({'; '.join(row['dense_reasons'])}), so this row is dense too.")
             continue
         clip, frame = row["worst_clip"], row["worst_frame"]
-        where = "it" if frame.items() >= clip.items() else _name(frame)
-        lines.append(f"{number}. Worst clip: {_name(clip)}. Worst frame: {frame['frame']} of {where}.")
+        where = "the same clip" if frame.items() >= clip.items() else _name(frame)
+        lines.append(f"{number}. Worst clip: {_name(clip)}. Worst frame: {frame['frame']}, in {where}.")
         lines += [f"{number}. Note: {note}." for note in row["notes"]]
         if row["layers"]:
             lines.append(f"{number}. Layers with the largest attention error: {_largest(row['layers'], 'name')}.")

@@ -8,14 +8,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from sparse_dit.backends import dense_backend
 from sparse_dit.evaluate.stacks import first_blocks
 from sparse_dit.evaluate.timing import measure
 from sparse_dit.integration.attachment import denoisers
+from sparse_dit.operator import checked_scale
 
 _CUDA_KERNELS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
@@ -95,8 +98,8 @@ class Baseline:
     calls_per_step: float
     """A step's self-attention, in calls of that size."""
     call_s: float
-    unmasked_call_s: float | None
-    """For a model that passes a mask, which can rule out the fastest kernel: that kernel on the same shape."""
+    best_call_s: float
+    """The same shape on the fastest dense kernel of all. A mask can rule that one out, or torch can lack it."""
     trials_s: dict[str, float]
 
     def use(self) -> AbstractContextManager[Any]:
@@ -128,9 +131,18 @@ def find_baseline(pipe: Any, run_one_step: Callable[[], object], blocks: int | N
         )
     call = largest.pop()
     kernel, call_s, trials_s = _fastest(call)
-    unmasked_call_s = None if call.attn_mask is None else _fastest(replace(call, attn_mask=None))[1]
+    best_call_s = min([call_s, *_time_out_of_reach(call)])
     calls_per_step = sum(pairs) / call.pairs / share_run
-    return Baseline(kernel, tuple(call.query.shape), calls_per_step, call_s, unmasked_call_s, trials_s)
+    return Baseline(kernel, tuple(call.query.shape), calls_per_step, call_s, best_call_s, trials_s)
+
+
+def _time_out_of_reach(call: Call) -> Iterator[float]:
+    """Seconds for the call on dense kernels that the stock model cannot use."""
+    if call.attn_mask is not None:
+        yield _fastest(replace(call, attn_mask=None))[1]
+    if (backend := dense_backend("auto", call.query)) is not None:
+        scale = checked_scale(call.scale, call.query)
+        yield _sustained(lambda: backend.dense(call.query, call.key, call.value, scale), call.query.device)
 
 
 def _fastest(call: Call) -> tuple[str, float, dict[str, float]]:
@@ -140,10 +152,14 @@ def _fastest(call: Call) -> tuple[str, float, dict[str, float]]:
     if trials_s and trials_s[_DEFAULT] <= _NOISE * trials_s[kernel]:
         kernel = _DEFAULT
     with _prefer(kernel):
-        # A GPU runs one short burst faster than it can sustain, so short calls are timed many at a time.
-        once_s = measure(call, device, repeats=1).median_s
-        calls = min(int(_SUSTAINED_S / once_s), 100)
-        return kernel, measure(call, device, warmup=0, repeats=3, calls=calls).median_s if calls else once_s, trials_s
+        return kernel, _sustained(call, device), trials_s
+
+
+def _sustained(function: Callable[[], object], device: torch.device) -> float:
+    # A GPU runs one short burst faster than it can sustain, so short calls are timed many at a time.
+    once_s = measure(function, device, repeats=1).median_s
+    calls = min(int(_SUSTAINED_S / once_s), 100)
+    return measure(function, device, warmup=0, repeats=3, calls=calls).median_s if calls else once_s
 
 
 def _try_kernels(call: Call) -> dict[str, float]:

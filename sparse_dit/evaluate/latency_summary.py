@@ -13,8 +13,8 @@ from sparse_dit.ordering.slot import renewal_interval
 
 Run = dict[str, Any]
 
-# A mask that costs the dense kernel less than this is within the noise of the two timings.
-_MASK_COST = 1.03
+# Two timings of a dense kernel that are closer than this ratio count as the same.
+_NOISE = 1.03
 
 
 def schedule(config: SparseConfig, method: str | None, total: int) -> tuple[list[int], list[int]]:
@@ -66,7 +66,7 @@ def summarise(
         "speedup": speedup,
         "attention_share": share,
         "ceiling": {part: 1 / (1 - value) if value < 1 else None for part, value in share.items()},
-        "step_speedup_over_unmasked": _over_unmasked(baseline, dense, sparse),
+        "step_speedup_over_best": _over_best(baseline, dense, sparse),
         "projection": _project(config, first["stats"]["method"], total_steps, dense, sparse) if total_steps else None,
     }
 
@@ -76,14 +76,14 @@ def _timings(runs: Sequence[Run]) -> dict[str, Timing]:
     return {part: Timing(tuple(seconds)) for part, seconds in samples.items() if seconds}
 
 
-def _over_unmasked(baseline: Baseline, dense: dict[str, float], sparse: dict[str, float]) -> float | None:
-    """A sparse step's speed-up over a dense step that dropped its padding rather than masked it."""
-    unmasked_s = baseline.unmasked_call_s
-    if unmasked_s is None or baseline.call_s < _MASK_COST * unmasked_s or "sparse_step" not in sparse:
+def _over_best(baseline: Baseline, dense: dict[str, float], sparse: dict[str, float]) -> float | None:
+    """A sparse step's speed-up over a dense step on the fastest kernel of all, if the model's own is slower."""
+    best_s = baseline.best_call_s
+    if baseline.call_s < _NOISE * best_s or "sparse_step" not in sparse:
         return None
     # The two are timed apart, so noise must not leave a step shorter than its own attention.
     rest_s = max(dense["dense_step"] - baseline.calls_per_step * baseline.call_s, 0)
-    return (rest_s + baseline.calls_per_step * unmasked_s) / sparse["sparse_step"]
+    return (rest_s + baseline.calls_per_step * best_s) / sparse["sparse_step"]
 
 
 def _project(

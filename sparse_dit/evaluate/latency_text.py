@@ -30,7 +30,7 @@ def heading(results: dict[str, Any]) -> str:
     )
     return (
         f"{generation['model'] or 'The demo model'}{weights}: {given}\n{describe(results['environment'])}\n"
-        f"Fastest dense kernel: {baseline['kernel']}, {baseline['call_s'] * 1000:.1f} ms a call at "
+        f"Fastest dense kernel for it: {baseline['kernel']}, {baseline['call_s'] * 1000:.1f} ms a call at "
         f"{' x '.join(map(str, baseline['shape']))}"
     )
 
@@ -73,10 +73,10 @@ def _notes(runs: dict[str, Any]) -> list[str]:
             notes.append(f"Attention is {share:.0%} of {name}, so the best speed-up possible is {ceiling:.2f}x.")
         elif part in summary["ceiling"]:
             notes.append(f"Attention alone took longer than {name}: the machine is too busy to tell its share.")
-    if unmasked := summary["step_speedup_over_unmasked"]:
+    if over_best := summary["step_speedup_over_best"]:
         notes.append(
-            "The model's padding mask slows its dense attention. Against the fastest kernel with no mask, a sparse "
-            f"step's speed-up would be {unmasked:.2f}x."
+            "The stock model cannot use the fastest dense kernel, because it passes a mask or torch lacks that kernel. "
+            f"Against it, a sparse step's speed-up would be {over_best:.2f}x."
         )
     if projection := summary["projection"]:
         notes.append(

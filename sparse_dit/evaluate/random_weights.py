@@ -119,12 +119,27 @@ def build_pipeline(blueprint: Blueprint, device: torch.device, dtype: torch.dtyp
         encoder.set_input_embeddings(encoder.get_input_embeddings())
         models[f"text_encoder{suffix}"], tokenizers[f"tokenizer{suffix}"] = encoder, _word_counter()
 
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(_SEED)
+    generator = None
+    if device.type != "meta":
+        _check_room(sum(model.num_parameters() for model in models.values()) * dtype.itemsize, device)
+        generator = torch.Generator(device).manual_seed(_SEED)
     for name, model in models.items():
         _fill(model, device, torch.float32 if name == "vae" and blueprint.float32_vae else dtype, generator)
     if blueprint.tiled_vae:
         models["vae"].enable_tiling()
     return getattr(diffusers, blueprint.pipeline)(**models, **tokenizers, scheduler=from_diffusers(blueprint.scheduler))
+
+
+def _check_room(weight_bytes: int, device: torch.device) -> None:
+    # On a CPU, running out would have the system kill the process without a word.
+    from sparse_dit.evaluate.environment import environment
+
+    memory_bytes = environment(device)["device_memory_bytes"]
+    if weight_bytes > memory_bytes:
+        raise ValueError(
+            f"this model's weights take {weight_bytes / 2**30:.0f} GiB, and {device} has {memory_bytes / 2**30:.0f}; "
+            "choose a smaller model or a larger device"
+        )
 
 
 def _fill(model: Any, device: torch.device, dtype: torch.dtype, generator: torch.Generator | None) -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sparse_dit import backends
 from sparse_dit.evaluate import baseline
 from sparse_dit.evaluate.baseline import Call, intercept
 from sparse_dit.evaluate.timing import Timing
@@ -52,3 +53,12 @@ def test_the_default_kernel_is_replaced_only_by_a_clearly_faster_one(call, monke
     expected = call()
     with baseline._prefer(chosen):
         torch.testing.assert_close(call(), expected)
+
+
+def test_kernels_that_the_stock_model_cannot_use_are_timed_too(call, monkeypatch):
+    outputs = []
+    monkeypatch.setattr(baseline, "dense_backend", lambda name, query: backends.load("torch"))
+    monkeypatch.setattr(baseline, "_sustained", lambda function, device: outputs.append(function()) or 1.0)
+    assert list(baseline._time_out_of_reach(call)) == [1.0, 1.0]
+    for output in outputs:
+        torch.testing.assert_close(output, F.scaled_dot_product_attention(call.query, call.key, call.value))

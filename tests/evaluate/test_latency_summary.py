@@ -5,7 +5,7 @@ from sparse_dit.evaluate.baseline import Baseline
 from sparse_dit.evaluate.latency_summary import summarise
 
 # Ten calls of 0.6 s: attention is 6 s of a 10 s step.
-BASELINE = Baseline("cudnn", (1, 2, 1024, 64), calls_per_step=10, call_s=0.6, unmasked_call_s=None, trials_s={})
+BASELINE = Baseline("cudnn", (1, 2, 1024, 64), calls_per_step=10, call_s=0.6, best_call_s=0.6, trials_s={})
 
 
 def run(step_s, sparse_steps=(), decode_s=8.0, planned_steps=5):
@@ -36,11 +36,11 @@ def test_whole_clips():
 
 def test_one_timed_sparse_step_is_charged_to_every_sparse_step_and_a_slow_mask_is_discounted():
     runs = {"dense": [run([10], (), None, 10)], "sparse": [run([4], [0], None, 10)]}
-    masked = Baseline(**{**vars(BASELINE), "unmasked_call_s": 0.4})
+    masked = Baseline(**{**vars(BASELINE), "best_call_s": 0.4})
     summary = summarise(runs, masked, SparseConfig(), project_steps=None)
     assert "total" not in summary["speedup"]
     assert (summary["projection"]["covers"], summary["projection"]["sparse_s"]) == ("denoising", 2 * 10 + 8 * 4)
-    assert summary["step_speedup_over_unmasked"] == pytest.approx(8 / 4)
+    assert summary["step_speedup_over_best"] == pytest.approx(8 / 4)
 
 
 def test_a_share_above_one_gives_no_ceiling():

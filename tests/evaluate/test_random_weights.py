@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from sparse_dit.evaluate import environment, random_weights
 from sparse_dit.evaluate.random_weights import BLUEPRINTS, blueprint_name, build_pipeline
 
 _WAN_ENDS = {"text_encoder": 5_680_910_336, "vae": 126_892_531}
@@ -42,3 +43,10 @@ def test_names_as_people_write_them(typed, name):
 def test_a_different_model_is_not_taken_for_a_known_one():
     with pytest.raises(ValueError, match="must be one of"):
         blueprint_name("Wan-AI/Wan2.1-I2V-14B-720P-Diffusers")
+
+
+def test_a_model_too_large_for_the_device_is_refused_before_it_is_filled(monkeypatch):
+    monkeypatch.setattr(environment, "environment", lambda device: {"device_memory_bytes": 8 << 30})
+    monkeypatch.delattr(random_weights, "_fill")
+    with pytest.raises(ValueError, match="take 13 GiB, and cpu has 8"):
+        build_pipeline(BLUEPRINTS["wan-1.3b"], torch.device("cpu"), torch.bfloat16)
