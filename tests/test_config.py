@@ -1,0 +1,196 @@
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sparse_dit.config import BACKENDS, BLOCK_SIZES, METHODS, SparseConfig
+
+ROOT = Path(__file__).parents[1]
+NAMES = [setting.name for setting in dataclasses.fields(SparseConfig)]
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        return SparseConfig.from_yaml(tmp_path / "config.yaml")
+
+    return load
+
+
+def test_defaults():
+    assert list(SparseConfig().to_dict().values()) == [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto"]
+
+
+def test_an_explicit_method_differs_from_the_default():
+    assert SparseConfig(method="clustered") != SparseConfig()
+
+
+def test_importing_needs_no_torch():
+    code = "import sys, sparse_dit.config; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("key", "spellings", "expected"),
+    [
+        ("sparsity", ["80%", "80 %", "8e-1", ".8", " 0.80 ", np.float32(0.8)], 0.8),
+        ("method", ["Pooled", " POOLED"], "pooled"),
+        ("top_p", ["None", "null", ""], None),
+        ("top_p", [1, "100%"], 1.0),
+        ("dense_steps", [0.25, "25%", "0.25", "25.0 %"], "25%"),
+        ("dense_steps", [4, "4", 4.0, np.int64(4)], 4),
+        ("dense_last_steps", ["0%", 0.0], 0),
+        ("dense_frame_rows", [True, "Yes", "on", 1], True),
+        ("block_shape", ["128x512", "128 X 512", "128\u00d7512", "(128, 512)", [128, 512], ("128", "512")], (128, 512)),
+        ("block_shape", [256, "256"], (256, 256)),
+        ("min_tokens", ["16,384", "16_384", "16 384", "1.6384e4"], 16384),
+    ],
+)
+def test_spellings_are_normalised(key, spellings, expected):
+    for spelling in spellings:
+        value = getattr(SparseConfig(**{key: spelling}), key)
+        assert (value, type(value)) == (expected, type(expected)), spelling
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_file_as_people_write_it(load, encoding):
+    text = "---\r\n# é\r\nSparsity:\t80%\r\nblock-shape: 128x512\r\nmethod: Pooled \r\ndense steps: 010\r\n---\r\n"
+    assert load(text, encoding) == SparseConfig(sparsity=0.8, block_shape=(128, 512), method="pooled", dense_steps=10)
+
+
+def test_a_file_of_comments_gives_the_defaults(load):
+    assert load("# nothing yet\n") == SparseConfig()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sparsity: 70", "sparsity must be at least 0 and below 1, got 70; did you mean 0.7?"),
+        ("sparsity: 0,7", "did you mean 0.7?"),
+        ("sparsity: 1", "below 1"),
+        ("sparsity: 0.99999999999999999999", "below 1"),
+        ("sparsity: -0.1", "at least 0"),
+        ("sparsity: .nan", "sparsity must be a number"),
+        ("sparsity: false", "sparsity must be a number"),
+        ("sparsity:", "sparsity must be a number"),
+        ("top_p: 0", "top_p must be above 0"),
+        ("top_p: 90", "did you mean 0.9?"),
+        ("dense_steps: 1.0", "write 1 for one step or 100% for all"),
+        ("dense_steps: 2.5", "dense_steps must be a whole number of steps"),
+        ("dense_steps: 200%", "dense_steps must be"),
+        ("dense_steps: 1:30", "dense_steps must be"),
+        ("dense_layers: yes", "dense_layers must be a whole number"),
+        ("dense_layers: 100%", "dense_layers must be a whole number"),
+        ("min_tokens: 16.000", "write 16 or 16000"),
+        ("dense_frame_rows: 2", "true or false"),
+        ("block_shape: 64x128", "each one of 128, 256, 512, 1024"),
+        ("backend: tritn", "did you mean triton?"),
+        ("sparsety: 0.5", "unknown setting 'sparsety'; did you mean sparsity?"),
+        ("zzz: 1", "the settings are sparsity, method"),
+        ("sparsity: 0.5\nsparsity: 0.6", "line 2: sparsity is already set on line 1"),
+        ("block_shape: 128\nblock-shape: 256", "block_shape is already set"),
+        ("", "is empty"),
+        ("sparsity = 0.5", "such as `sparsity: 0.7`"),
+        ("sparsity: 0.5\n  method: pooled", "line 2"),
+        ("sparsity: 0.5\n---\nsparsity: 0.6", "2 YAML documents"),
+        ("generation:\n  seed: 1\n  sparsity: 0.5", "sparsity has no effect under generation"),
+        ("format_version: 2\nnew_setting: 1", "upgrade sparse-dit"),
+        ("sparsity: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
+        pytest.param("sparsity: " + "[" * 600, "not plain YAML", id="deep"),
+        pytest.param("#" * (2**20 + 1), "larger than the limit", id="large"),
+    ],
+)
+def test_mistakes_get_one_line_with_the_fix(load, text, message):
+    with pytest.raises(ValueError, match=re.escape(message)) as error:
+        load(text)
+    assert "config.yaml" in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+def test_nested_aliases_are_never_expanded(load):
+    levels = ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12))
+    with pytest.raises(ValueError, match="block_shape must be") as error:
+        load(f"block_shape: [&a0 [1], {levels}]")
+    assert len(str(error.value)) < 500
+
+
+@quick
+@given(st.sampled_from(NAMES), st.none() | st.booleans() | st.floats() | st.text() | st.lists(st.integers()))
+def test_any_value_is_either_kept_stably_or_refused_by_name(key, value):
+    try:
+        config = SparseConfig(**{key: value})
+    except ValueError as error:
+        assert key in str(error)
+    else:
+        assert config.replace() == config
+
+
+@quick
+@given(
+    st.builds(
+        SparseConfig,
+        sparsity=st.floats(0, 1, exclude_max=True),
+        method=st.sampled_from([None, *METHODS]),
+        top_p=st.none() | st.floats(0.01, 1),
+        dense_steps=st.integers(0, 99) | st.floats(0.001, 0.999),
+        dense_frame_rows=st.booleans(),
+        block_shape=st.none() | st.tuples(st.sampled_from(BLOCK_SIZES), st.sampled_from(BLOCK_SIZES)),
+        backend=st.sampled_from(BACKENDS),
+    )
+)
+def test_round_trips(tmp_path_factory, config):
+    path = tmp_path_factory.mktemp("config") / "new" / "saved.yaml"
+    config.to_yaml(path, generation={"prompt": "a: 'b'\n# c", "seed": 3})
+    assert path.read_text().startswith("format_version: 1\n")
+    assert SparseConfig.from_yaml(path) == config
+    assert SparseConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
+
+
+def test_a_file_in_format_1_opens():
+    assert SparseConfig.from_yaml(ROOT / "tests" / "data" / "config_format_1.yaml") == SparseConfig(
+        0.8, "pooled", 0.95, "25%", 1, 2, 1, 1, True, (128, 512), 4096, "torch"
+    )
+
+
+def test_replace_checks_names_and_values():
+    assert SparseConfig(dense_layers=3).replace(sparsity="50%") == SparseConfig(sparsity=0.5, dense_layers=3)
+    with pytest.raises(ValueError, match="did you mean dense_steps"):
+        SparseConfig().replace(dense_step=2)
+
+
+def dense_steps(total, **settings):
+    config = SparseConfig(**settings)
+    return [index for index in range(total) if config.is_dense_step(index, total)]
+
+
+def test_shares_round_up_without_float_error():
+    for percent in range(1, 100):
+        for total in (4, 50, 100):
+            assert len(dense_steps(total, dense_steps=percent / 100)) == -(-percent * total // 100)
+    assert len(dense_steps(10, dense_steps=0.1 + 0.2)) == 3
+
+
+def test_dense_steps_at_both_ends():
+    assert dense_steps(8, dense_steps=2, dense_last_steps="10%") == [0, 1, 7]
+    assert dense_steps(3, dense_steps=9) == [0, 1, 2]
+    assert dense_steps(3, dense_steps=0) == []
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_leave_both_dense_and_sparse_steps(path):
+    steps = 4 if path.stem == "few_step" else 30
+    assert 0 < len(dense_steps(steps, **SparseConfig.from_yaml(path).to_dict())) < steps
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    assert [name for name in NAMES if f"| `{name}` |" not in manual] == []
