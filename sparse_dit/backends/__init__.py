@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor
 
 from sparse_dit.backends.base import Backend, BlockShape, error_line
-from sparse_dit.backends.verify import Trial, verify
+from sparse_dit.backends.verification import Trial, verify
 
 if TYPE_CHECKING:
     from sparse_dit.backends.ascend.adapter import AscendBackend
@@ -81,7 +81,7 @@ def _failed_check(backend: Backend, operator: Hashable, trial: Trial) -> str | N
     """An operator can be there without its kernel, or ignore its blocks. Each is tried once for each kind of call."""
     try:
         problem = verify(backend, trial).problem
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
         # A full card says nothing about the operator, and must not be remembered against it.
         if "out of memory" in str(error).lower():
             raise

@@ -31,7 +31,7 @@ class MindieBackend(AscendBackend):
 
     def limit(self, query: Tensor, block_shape: BlockShape, causal: bool, return_lse: bool) -> str | None:
         if query.shape[3] not in (64, 128):
-            return f"it takes a head size of 64 or 128, not {query.shape[3]}"
+            return f"its limits are undocumented, so it is given only a head size of 64 or 128, not {query.shape[3]}"
         if block_shape != (BLOCK_SIZE, BLOCK_SIZE):
             return "it takes only 128x128 blocks, not {}x{}".format(*block_shape)
         return "it returns no log-sum-exp (LSE), which return_lse and method='clustered' need" if return_lse else None

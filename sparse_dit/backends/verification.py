@@ -59,7 +59,7 @@ def verify(backend: Backend, trial: Trial) -> Verdict:
 def verify_dense(backend: Backend, trial: Trial) -> Verdict:
     """Check the kernel that takes the back end's dense calls and exact rows."""
     query, key, value = _inputs(trial, awkward=True)
-    output = backend.dense(*(x.to(trial.device) for x in (query, key, value)), trial.head_dim**-0.5)
+    output = backend.dense(query.to(trial.device), key.to(trial.device), value.to(trial.device), trial.head_dim**-0.5)
     probes = probe_queries(query.shape[2])
     error = _output_error(output, probes, expected_attention(query, key, value, probes)[0])
     return Verdict(error, None, None if error <= OUTPUT_TOLERANCE else f"its dense output is off by {error:.2g}")
@@ -137,7 +137,9 @@ def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, val
             is_dense = relative_errors(output, probes, dense).median() <= OUTPUT_TOLERANCE
             cause = ": it ignored the block selection (sabi) and attended to every key" if is_dense else ""
             return Verdict(output_error, None, f"its output is off masked attention by {output_error:.2g}{cause}")
-        if lse is not None:
+        if return_lse:
+            if lse is None or lse.shape != query.shape[:3]:
+                return Verdict(output_error, None, "it gave no log-sum-exp for each query")
             lse = lse.cpu()[:, :, probes]
             gaps = torch.where(lse == expected_lse, 0.0, (lse - expected_lse).abs())
             lse_error = gaps.nan_to_num(math.inf, math.inf).max().item()
