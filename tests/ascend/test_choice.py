@@ -1,0 +1,109 @@
+"""`auto` on an NPU. The CPU is given the NPU's order of candidates, and the stand-ins play the operators."""
+
+import logging
+import sys
+
+import pytest
+import torch
+from ascend.stand_ins import A5, SPARSE_OPERATORS
+
+from sparse_dit import backends
+from sparse_dit.config import BACKENDS
+
+QUERY = torch.zeros(1, 2, 256, 64, dtype=torch.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def npu_order(card, monkeypatch):
+    monkeypatch.setitem(backends.AUTO_ORDER, "cpu", backends.AUTO_ORDER["npu"])
+    # A registered operator is equal to its namesake of the test before.
+    backends._failed_check.cache_clear()
+    backends._announce.cache_clear()
+
+
+def choose(query=QUERY, block_shape=None, **options):
+    backend, notes = backends.choose("auto", query, block_shape, **options)
+    return backend.name, notes
+
+
+def test_the_table_has_every_name_that_the_settings_allow():
+    assert {"auto", *backends.TABLE} == set(BACKENDS)
+
+
+def test_the_stock_operator_comes_first_and_is_checked_once(card):
+    state = torch.get_rng_state()
+    assert choose() == ("npu", ())
+    assert set(card.operators()) == {SPARSE_OPERATORS["npu"]}
+    assert min(call.key_tokens for call in card.calls) >= 8192
+    assert torch.equal(torch.get_rng_state(), state)
+    card.calls.clear()
+    assert choose(QUERY[:, :1, :100]) == ("npu", ())
+    assert not card.calls
+
+
+def test_an_operator_without_its_kernel_is_passed_over_with_its_error(card, caplog):
+    def no_kernel(*args, **kwargs):
+        raise RuntimeError("aclnnBlockSparseAttention not in libopapi.so\n[ERROR] and a page more")
+
+    card.torch_npu.npu_block_sparse_attention = no_kernel
+    note = "passed over npu: it failed its check (RuntimeError: aclnnBlockSparseAttention not in libopapi.so)"
+    with caplog.at_level(logging.INFO, "sparse_dit"):
+        assert choose() == choose() == ("blitz", (note,))
+    assert caplog.messages.count(f"auto chose the blitz back end; {note}") == 1
+
+
+def test_a_blitz_that_ignores_its_sabi_is_passed_over(sabi_ignored):
+    del sabi_ignored.torch_npu.npu_block_sparse_attention
+    name, (npu, blitz) = choose()
+    assert name == "mindie"
+    assert "has no npu_block_sparse_attention" in npu
+    assert "ignored the block selection" in blitz
+
+
+def test_a_replaced_operator_is_checked_afresh(card, monkeypatch):
+    monkeypatch.setitem(backends.AUTO_ORDER, "cpu", ("npu",))
+    for wrong_output in (0.0, torch.nan):
+        card.torch_npu.npu_block_sparse_attention = lambda query, *_, fill=wrong_output, **__: (query * fill, None)
+        name, (note,) = choose()
+        assert name == "torch"
+        assert f"off masked attention by {'1' if wrong_output == 0 else 'inf'})" in note
+
+
+def test_a_causal_call_goes_to_the_one_operator_that_has_it():
+    name, notes = choose(causal=True)
+    assert name == "mindie"
+    assert ["causal" in note for note in notes] == [True, True]
+
+
+def test_when_none_serves_it_is_torch_and_nothing_was_run(card, monkeypatch):
+    name, notes = choose(QUERY.float())
+    assert name == "torch"
+    assert [note.split(":")[0] for note in notes] == ["passed over npu", "passed over blitz", "passed over mindie"]
+    assert all("float32" in note for note in notes)
+
+    card.soc_version = A5
+    monkeypatch.setitem(sys.modules, "torch_bsa", None)
+    name, notes = choose(QUERY[..., :48])
+    assert name == "torch"
+    assert all(word in note for word, note in zip(("head size", "not installed", "A5"), notes, strict=True))
+    assert not card.calls
+
+
+def test_asking_for_a_log_sum_exp_passes_over_those_without(old_blitz):
+    del old_blitz.torch_npu.npu_block_sparse_attention
+    name, notes = choose(return_lse=True)
+    assert name == "torch"
+    assert all("log-sum-exp" in note for note in notes[1:])
+
+
+def test_a_full_card_is_not_held_against_the_operator(card):
+    errors = iter(["NPU out of memory", "a later error"])
+
+    def operator(*args, **kwargs):
+        raise RuntimeError(next(errors))
+
+    card.torch_npu.npu_block_sparse_attention = operator
+    card.torch_bsa.blitz_sparse_attention = None
+    with pytest.raises(RuntimeError, match="out of memory"):
+        choose()
+    assert "a later error" in choose(return_lse=True)[1][0]
