@@ -20,13 +20,19 @@ _ATTRIBUTE = "_sparse_dit"
 
 
 def denoisers(target: Any) -> list[nn.Module]:
-    """The transformers of a pipeline, or the transformer itself, out of their `torch.compile` wrappers."""
+    """The transformers of a pipeline, or the transformer itself, out of any `torch.compile` or peft wrapper."""
     if isinstance(target, nn.Module):
         models = [target]
     else:
         parts = getattr(target, "__dict__", {}).items()
         models = [part for name, part in parts if name.startswith("transformer") and isinstance(part, nn.Module)]
-    return list(dict.fromkeys(getattr(model, "_orig_mod", model) for model in models))
+    return list(dict.fromkeys(map(_unwrapped, models)))
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    if "_orig_mod" in model._modules:
+        return _unwrapped(model._orig_mod)
+    return _unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def warn_if_unattached(pipe: Any, clock: Clock) -> None:
@@ -87,6 +93,7 @@ class Attachment:
         run.begin_pass(id(self))
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         forward = Forward(self.clock.config, run, self._family, self._model.config, arguments)
+        forward.checkpointed = torch.is_grad_enabled() and getattr(self._model, "gradient_checkpointing", False)
         for layer in self.layers:
             layer.forward = forward
 

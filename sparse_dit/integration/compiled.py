@@ -31,15 +31,8 @@ skip_code(stock_attention.__code__)
 
 
 @torch.compiler.disable
-def attend(layer: Layer, dispatched: bool, call: Call) -> Tensor | None:
-    """`layer.attend` for tensors in the caller's layout: the dispatcher has tokens before heads."""
-    if not dispatched:
-        return layer.attend(call)
-    query, key, value, mask = call[:4]
-    if mask is not None and mask.shape == key.shape[:2]:
-        mask = mask[:, None, None]
-    output = layer.attend(Call(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask, *call[4:]))
-    return None if output is None else output.transpose(1, 2)
+def attend(layer: Layer, *call: Any) -> Tensor | None:
+    return layer.attend(Call(*call))
 
 
 @torch.compiler.disable
@@ -63,7 +56,7 @@ def _attention(
 ) -> Tensor:
     layer = Layer.from_handle(handle)
     parallel_config = layer.module.processor._parallel_config if parallel else None  # type: ignore[union-attr]
-    output = attend(layer, dispatched, Call(query, key, value, mask, scale, number, parallel_config))
+    output = layer.attend(Call(query, key, value, mask, scale, number, dispatched, parallel_config))
     if output is None:
         options = {"scale": scale, "backend": backend, "parallel_config": parallel_config, "enable_gqa": enable_gqa}
         given = {name: option for name, option in options.items() if option is not None and option is not False}

@@ -24,25 +24,25 @@ UNSUPPORTED_MASK = "the attention mask is not plain padding"
 class Forward:
     def __init__(self, config: SparseConfig, run: Run, family: Family, model_config: Any, arguments: Arguments) -> None:
         self.config, self.run, self.family, self.arguments = config, run, family, arguments
+        self.checkpointed = False
+        """Whether the backward pass will run its blocks again, which must then give the same values."""
+        self.chosen = False
+        self.route: engine.Route | None = None
+        """Stays None where the settings skip nothing."""
+        self.dense_backend: Backend | None = None
         self._model_config = model_config
-        self._route: engine.Route | None = None
-        self._dense_backend: tuple[Backend | None] | None = None
         self._layouts: dict[tuple[Any, ...], list[Layout] | str] = {}
         if run.per_batch is None and run.branches is not None:
             batch = len(arguments["hidden_states"])
             stacked = run.branches if family.batches_guidance else 1
             run.per_batch = batch // stacked if batch % stacked == 0 else None
 
-    def route(self, query: Tensor) -> engine.Route:
-        if self._route is None:
-            self._route = engine.resolve(autocast_inputs(query, query, query)[0], self.config)
-        return self._route
-
-    def dense_backend(self, query: Tensor) -> Backend | None:
-        if self._dense_backend is None:
-            query = autocast_inputs(query, query, query)[0]
-            self._dense_backend = (backends.dense_backend(self.config.backend, query),)
-        return self._dense_backend[0]
+    def choose_backends(self, query: Tensor) -> None:
+        query = autocast_inputs(query, query, query)[0]
+        if self.config.sparsity > 0 or self.config.top_p is not None:
+            self.route = engine.resolve(query, self.config)
+        self.dense_backend = backends.dense_backend(self.config.backend, query)
+        self.chosen = True
 
     def layouts(self, batch: int, tokens: int, mask: Tensor | None) -> list[Layout] | str:
         """One layout for each batch row, or why there is none. Every layer of a pass is given the same mask."""

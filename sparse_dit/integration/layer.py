@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sparse_dit import engine
-from sparse_dit.backends.base import Backend
 from sparse_dit.integration import ulysses
 from sparse_dit.integration.forward import UNKNOWN_LAYOUT, UNSUPPORTED_MASK, Forward
 from sparse_dit.integration.geometry import text_tokens
@@ -41,7 +40,7 @@ _NUMBERS = itertools.count()
 
 
 class Call(NamedTuple):
-    """One attention call. Tensors are [batch, heads, tokens, head_dim]."""
+    """One attention call, with its tensors as the processor passed them."""
 
     query: Tensor
     key: Tensor
@@ -50,7 +49,19 @@ class Call(NamedTuple):
     scale: float | None
     number: int
     """How many came before it in the same call of the layer."""
-    parallel_config: Any = None
+    dispatched: bool
+    """Made to diffusers' dispatcher, with [batch, tokens, heads, head_dim], and not to SDPA."""
+    parallel_config: Any
+
+    def as_for_sdpa(self) -> "Call":
+        """The same call with [batch, heads, tokens, head_dim] views and a four-dimensional key mask."""
+        if not self.dispatched:
+            return self
+        mask = self.mask
+        if mask is not None and mask.shape == self.key.shape[:2]:
+            mask = mask[:, None, None]
+        query, key, value = (tensor.transpose(1, 2) for tensor in self[:3])
+        return self._replace(query=query, key=key, value=value, mask=mask, dispatched=False)
 
 
 class Layer:
@@ -77,8 +88,8 @@ class Layer:
     def attend(self, call: Call) -> Tensor | None:
         """The call's output, or None to leave it to the model's own attention back end."""
         forward = self.forward
-        if forward is None:
-            self.count_dense(NO_FORWARD, call.number)
+        if forward is None or forward.checkpointed:
+            self.count_dense(NO_FORWARD if forward is None else GRADIENTS, call.number)
             return None
         if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -86,22 +97,25 @@ class Layer:
                 "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
             )
         ranks = ulysses.ranks(call.parallel_config)
-        reason = self._dense_reason(forward, call.query, call.query.shape[2] * ranks)
-        backend = None
+        if not forward.chosen:
+            forward.choose_backends(call.as_for_sdpa().query)
+        reason = self._dense_reason(forward, call.query.shape[1 if call.dispatched else 2] * ranks)
         if reason is not None:
             self.count_dense(reason, call.number)
-            backend = forward.dense_backend(call.query)
-            if backend is None:
+            if forward.dense_backend is None:
                 return None
-        if ranks == 1:
-            return self._attend_whole(forward, call, backend)
+        shard = call.as_for_sdpa()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
-            whole = call._replace(query=query, key=key, value=value, mask=mask)
-            return self._attend_whole(forward, whole, backend)
+            whole = Call(*autocast_inputs(query, key, value), mask, *shard[4:])
+            return self._attend_sparse(forward, whole) if reason is None else _attend_dense(forward, whole)
 
-        text = text_tokens(forward.arguments) if forward.family.text_sharded_apart else 0
-        return ulysses.exchange(*call[:5], call.parallel_config, text, attend)
+        if ranks == 1:
+            output = attend(*shard[:4])
+        else:
+            text = text_tokens(forward.arguments) if forward.family.text_sharded_apart else 0
+            output = ulysses.exchange(*shard[:5], call.parallel_config, text, attend)
+        return output.transpose(1, 2) if call.dispatched and output is not None else output
 
     def count_dense(self, reason: str, number: int = 0) -> None:
         if self._counts(number):
@@ -112,36 +126,37 @@ class Layer:
     def _counts(self, number: int) -> bool:
         return number == 0 or not self._call_per_sample
 
-    def _dense_reason(self, forward: Forward, query: Tensor, tokens: int) -> str | None:
-        config = forward.config
-        if config.sparsity == 0 and config.top_p is None:
+    def _dense_reason(self, forward: Forward, tokens: int) -> str | None:
+        if forward.route is None:
             return NO_SPARSITY
-        min_tokens = forward.route(query).min_tokens
-        if tokens < min_tokens:
-            return f"fewer than min_tokens ({min_tokens}) tokens"
+        if tokens < forward.route.min_tokens:
+            return f"fewer than min_tokens ({forward.route.min_tokens}) tokens"
         if forward.run.dense:
             return UNKNOWN_STEP if forward.run.total is None else DENSE_STEP
-        return DENSE_LAYER if self._depth < config.dense_layers else None
+        return DENSE_LAYER if self._depth < forward.config.dense_layers else None
 
-    def _attend_whole(self, forward: Forward, call: Call, dense_backend: Backend | None) -> Tensor | None:
-        """Attention over a whole sequence: dense on `dense_backend` if there is one, otherwise sparse."""
-        query, key, value = autocast_inputs(call.query, call.key, call.value)
-        batch, _, tokens, _ = query.shape
-        if dense_backend is not None and call.mask is None:
-            return engine.attend_dense(query, key, value, [Layout(tokens)] * batch, dense_backend, call.scale)
+    def _attend_sparse(self, forward: Forward, call: Call) -> Tensor | None:
+        batch, _, tokens, _ = call.query.shape
         layouts = forward.layouts(batch, tokens, call.mask)
         if isinstance(layouts, str):
-            if dense_backend is not None:
-                return None
             self.count_dense(layouts, call.number)
-            backend = forward.dense_backend(query) if call.mask is None else None
-            return None if backend is None else self._attend_whole(forward, call, backend)
-        if dense_backend is not None:
-            return engine.attend_dense(query, key, value, layouts, dense_backend, call.scale)
-        route, orders = forward.route(query), None
+            return _attend_dense(forward, call)
+        route, orders = forward.route, None
+        assert route is not None
         if route.method == "clustered":
             orders = forward.orders(self.name, call.number if self._call_per_sample else 0, batch)
-        result = engine.attend(query, key, value, layouts, forward.config, route, call.scale, orders)
+        result = engine.attend(*call[:3], layouts, forward.config, route, call.scale, orders)
         forward.run.tally.add_work(route, result)
         forward.run.tally.sparse_calls += self._counts(call.number)
         return result.output
+
+
+def _attend_dense(forward: Forward, call: Call) -> Tensor | None:
+    """Dense attention on the back end's own kernel, where it has one and the mask allows."""
+    if forward.dense_backend is None:
+        return None
+    batch, _, tokens, _ = call.query.shape
+    layouts = [Layout(tokens)] * batch if call.mask is None else forward.layouts(batch, tokens, call.mask)
+    if isinstance(layouts, str):
+        return None
+    return engine.attend_dense(*call[:3], layouts, forward.dense_backend, call.scale)

@@ -21,7 +21,8 @@ class BarWatcher:
         previous = vars(pipe).get("progress_bar")
         if isinstance(previous, BarWatcher):
             previous.remove()
-        self._pipe, self._clock, self._on_start = pipe, clock, on_start
+        self._pipe, self._on_start = pipe, on_start
+        self._clock: Clock | None = clock
         self._overridden = vars(pipe).get("progress_bar")
         pipe.progress_bar = self
 
@@ -33,11 +34,13 @@ class BarWatcher:
         if not steps or self._clock is None:
             return bar
         self._on_start(self._pipe, self._clock)
-        return _Bar(bar, self._clock, self._clock.begin(steps, branches=_branches(self._pipe)))
+        run = self._clock.begin(steps, branches=_branches(self._pipe))
+        run.watched = True
+        return _Bar(bar, _Steps(self._clock, run))
 
     def remove(self) -> None:
         # If someone has wrapped us in turn, we stay in their chain and pass bars through.
-        self._clock = None  # type: ignore[assignment]
+        self._clock = None
         if vars(self._pipe).get("progress_bar") is not self:
             return
         if self._overridden is None:
@@ -64,10 +67,9 @@ class _Steps:
 class _Bar:
     """A progress bar that also moves a run along, however the pipeline uses it."""
 
-    def __init__(self, bar: Any, clock: Clock, run: Run) -> None:
+    def __init__(self, bar: Any, steps: _Steps) -> None:
         self._bar = self._entered = bar
-        self._steps = _Steps(clock, run)
-        setattr(self, _FOLLOWERS, [clock])
+        self._steps = steps
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._entered, name)
@@ -105,11 +107,13 @@ def join_calling_pipeline(clock: Clock) -> None:
 
     That is a pipeline which shares the transformer (`from_pipe`), or a modular one, whose bar belongs to a loop block.
     """
-    frame = _denoising_loop()
+    frame = None if clock.run.watched else _denoising_loop()
     if frame is None:
         return
     variables = frame.f_locals
     bar = variables["progress_bar"]
+    if isinstance(bar, _Bar):
+        bar = bar._entered
     followers = vars(bar).setdefault(_FOLLOWERS, [])
     if clock in followers:
         return

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
 from sparse_dit.integration import compiled
-from sparse_dit.integration.layer import BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Call, Layer
+from sparse_dit.integration.layer import BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
 from sparse_dit.operator import autocast_inputs
 
 LAYER_ATTRIBUTE = "_sparse_dit_layer"
@@ -71,7 +71,7 @@ def _attention_owner(cls: type) -> type | None:
 def _routed_class(stock: type) -> type:
     owner = _attention_owner(stock)
     assert owner is not None
-    namespace: dict[str, Any] = {"__module__": stock.__module__, "__reduce_ex__": _reduce}
+    namespace: dict[str, Any] = {"__module__": stock.__module__, "__slots__": (), "__reduce_ex__": _reduce}
     if owner is stock:
         routed = type(stock.__name__, (stock,), {**namespace, "__call__": _routed_call(vars(stock)["__call__"])})
     else:
@@ -102,11 +102,12 @@ def _routed_call(stock: FunctionType) -> Callable[..., Any]:
     @_inline_only
     def call(self: object, attn: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(attn, LAYER_ATTRIBUTE, None)
-        if layer is None or _attention_is_skipped(attn, kwargs):
+        if layer is None or _scores_are_skipped(attn):
             return stock(self, attn, *args, **kwargs)
         _active.layer, _active.home, _active.calls = layer, home, 0
         output = rebound(self, attn, *args, **kwargs)
-        if _active.calls == 0:
+        # LTX-2's perturbed guidance leaves attention out on purpose.
+        if _active.calls == 0 and kwargs.get("all_perturbed") is None:
             _count_dense(layer, BYPASSED, 0)
         _active.layer = None
         return output
@@ -121,14 +122,14 @@ def _inline_only(function: Any) -> Any:
 
 
 @_inline_only
-def _attention_is_skipped(attn: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
-    """Perturbed guidance puts the values in place of attention: by a flag in LTX-2, elsewhere by catching SDPA."""
+def _scores_are_skipped(attn: torch.nn.Module) -> bool:
+    """Perturbed guidance puts the values in place of attention by catching SDPA, which a sparse kernel would evade."""
     registry = getattr(attn, "_diffusers_hook", None)
     if registry is not None:
         for hook in registry.hooks.values():
             if getattr(hook, "skip_attention_scores", False):
                 return True
-    return kwargs.get("all_perturbed") is True
+    return False
 
 
 @_inline_only
@@ -178,7 +179,7 @@ def _intercept(
         _count_dense(layer, reason, number)
         return None
     if not torch.compiler.is_compiling():
-        return compiled.attend(layer, dispatched, Call(query, key, value, attn_mask, scale, number, parallel_config))
+        return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatched, parallel_config)
     # Autocast is resolved while tracing, and does not reach inside the operator.
     query, key, value = autocast_inputs(query, key, value)
     options = getattr(backend, "value", backend), parallel_config is not None, enable_gqa

@@ -19,6 +19,8 @@ class Run:
         self.per_batch: int | None = None
         self.by_hand = False
         """Whether `set_step` drives it."""
+        self.watched = False
+        """Whether an attached pipeline announced it."""
         self.tally = Tally()
         self.samples = Samples()
         self.located: tuple[Any, ...] | None = None

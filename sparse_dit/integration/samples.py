@@ -37,6 +37,9 @@ class Samples:
         self._known: list[Sample] = []
 
     def clear(self) -> None:
+        # An interrupted pass, or its traceback, may still hold the samples.
+        for sample in self._known:
+            sample.slots.clear()
         self._known = []
 
     def identify(self, latents: Tensor, grid: Grid, step: int, per_batch: int | None) -> list[Sample]:

@@ -89,6 +89,34 @@ def test_ten_blocks_share_one_graph_and_keep_their_own_layer():
     assert (len(graphs), processor.stats().dense_reasons, processor.stats().sparse_calls) == (1, {"dense layer": 3}, 7)
 
 
+def test_new_sizes_make_no_more_graphs_than_stock():
+    def graphs_for_three_sizes(pipe, kwargs):
+        torch.compiler.reset()
+        graphs = []
+        by_blocks(pipe, backend=counting(graphs), fullgraph=True)
+        for height in (192, 64, 256):
+            run(pipe, kwargs, height=height, num_inference_steps=2, guidance_scale=1.0)
+        return len(graphs)
+
+    pipe, kwargs = build("wan_t2v")
+    processor = attach(pipe, min_tokens=500)
+    assert graphs_for_three_sizes(pipe, kwargs) <= graphs_for_three_sizes(*build("wan_t2v"))
+    assert processor.stats().sparse_calls == 1
+
+
+def test_a_compiled_function_may_call_the_transformer():
+    pipe, kwargs = build("wan_t2v")
+    arguments = first_pass(pipe, kwargs)
+    processor = attach(pipe, dense_steps=0)
+
+    @torch.no_grad()
+    def step():
+        return 2 * pipe.transformer(**arguments)[0]
+
+    assert torch.equal(torch.compile(step, backend="eager")(), step())
+    assert processor.stats().sparse_calls == 2
+
+
 def test_attaching_and_detaching_after_the_graph_was_built():
     pipe, kwargs = build("wan_t2v")
     by_blocks(pipe, backend="eager", fullgraph=True)

@@ -160,6 +160,19 @@ def test_an_exception_between_passes_frees_the_orders(name, live_orders, monkeyp
     assert live_orders() == 0
 
 
+def test_a_keyboard_interrupt_inside_a_pass_frees_the_orders(live_orders):
+    pipe, kwargs = build("hunyuan_video")
+    attach(pipe, dense_steps=0)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt(live_orders())
+
+    pipe.transformer.norm_out.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt, match="1"):
+        run(pipe, kwargs)
+    assert live_orders() == 0
+
+
 def test_a_users_loop_keeps_its_orders_until_the_last_branch_of_the_last_step(live_orders):
     model, call = bare_wan()
     processor, counts = make_processor(dense_steps=0), []

@@ -62,6 +62,14 @@ def test_a_second_transformer_attached_alone_knows_the_step():
     assert processor.stats().dense_reasons == {"dense step": 4, "dense layer": 2}
 
 
+def test_a_processor_put_on_the_transformer_of_an_attached_pipeline_takes_over():
+    pipe, kwargs = build("hunyuan_video")
+    attach(pipe)
+    processor = make_processor(dense_steps=3)
+    processor.attach(pipe.transformer)
+    assert [kinds(pipe, kwargs | TINY, processor) for _ in range(2)] == ["ddds"] * 2
+
+
 def test_set_step_overrides_the_bar_for_one_run():
     pipe, kwargs = build("hunyuan_video")
     processor = attach(pipe, dense_steps=2)

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import diffusers
+import peft
 import pytest
 import torch
 from diffusers import hooks
@@ -101,7 +102,7 @@ def mag_cache(pipe, kwargs):
         ("cogvideox", fuse),
         ("flux", flux_ip_adapter),
         ("hunyuan_video", model_offload),
-        ("hunyuan_video", group_offload),
+        pytest.param("hunyuan_video", group_offload, marks=needs(0, 37)),
         ("hunyuan_video", layerwise_casting),
         ("flux", math_backend),
         ("flux", first_block_cache),
@@ -211,6 +212,7 @@ def test_attention_computed_outside_the_processor_is_reported():
     assert (processor.stats().sparse_calls, processor.stats().dense_calls) == (0, 2)
 
 
+@needs(0, 36)
 def test_perturbed_attention_still_skips_the_scores():
     pipe, kwargs = build("qwen_image")
     config = hooks.LayerSkipConfig([1], "transformer_blocks", False, skip_attention_scores=True, skip_ff=False)
@@ -219,6 +221,40 @@ def test_perturbed_attention_still_skips_the_scores():
     skipped = run(pipe, kwargs, num_inference_steps=2)
     processor.detach()
     assert torch.equal(run(pipe, kwargs, num_inference_steps=2), skipped)
+
+
+@needs(0, 38)
+def test_ltx2s_perturbed_layer_is_not_taken_for_a_missed_call():
+    from diffusers.models.transformers.transformer_ltx2 import LTX2PerturbedAttnProcessor
+
+    pipe, kwargs = build("ltx2")
+    block = pipe.transformer.transformer_blocks[1]
+    block.perturbed_attn = True
+    for attn in (block.attn1, block.audio_attn1):
+        attn.set_processor(LTX2PerturbedAttnProcessor())
+    processor = attach(pipe, dense_steps=0)
+    run(pipe, kwargs, num_inference_steps=2, height=256, width=256)
+    assert (processor.stats().sparse_calls, processor.stats().dense_reasons) == (4, {"dense layer": 6})
+
+
+def test_a_peft_wrapper_is_looked_through():
+    model, call = bare_wan()
+    wrapper = peft.get_peft_model(model, peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False))
+    processor = make_processor(dense_steps=0)
+    processor.attach(wrapper)
+    assert torch.equal(call(transformer=wrapper), call())
+    assert processor.stats().sparse_calls == 2
+
+
+def test_a_checkpointed_block_is_dense_even_where_attention_itself_is_frozen():
+    pipe, kwargs = build("wan_t2v")
+    model, arguments = pipe.transformer.requires_grad_(False), first_pass(pipe, kwargs)
+    weight = model.blocks[1].ffn.net[2].weight.requires_grad_()
+    model.enable_gradient_checkpointing()
+    (stock,) = torch.autograd.grad(model(**arguments)[0].square().sum(), weight)
+    attach(pipe, dense_steps=0)
+    with pytest.warns(UserWarning, match="runs dense"):
+        assert torch.equal(torch.autograd.grad(model(**arguments)[0].square().sum(), weight)[0], stock)
 
 
 def test_autocast_reaches_the_sparse_call(sparse_calls):
