@@ -36,6 +36,10 @@ class Budget:
         return range(self.border.left, self.columns - self.border.right)
 
     @property
+    def free_rows(self) -> range:
+        return range(self.border.top, self.rows - self.border.bottom)
+
+    @property
     def free_queries(self) -> slice:
         size = self.block_shape[0]
         stop = min((self.rows - self.border.bottom) * size, self.query_tokens)

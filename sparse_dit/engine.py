@@ -66,7 +66,7 @@ def attend(
     heads = query.shape[1]
     output = _new_output(query, layouts)
     scale = checked_scale(scale, query)
-    stages = stages or stages_of(route.backend, query)
+    stages = stages or route.backend.stages() or Stages()
     kept: Tensor | int = 0
     total = 0
     with no_autocast(query):
@@ -100,11 +100,6 @@ def attend_dense(
     for sample, layout in enumerate(layouts):
         _attend_all(query[sample], key[sample], value[sample], output[sample], layout, backend, scale)
     return output
-
-
-def stages_of(backend: Backend, query: Tensor) -> Stages:
-    """The back end's fused stages, if it has them for this input, or else the plain ones."""
-    return Stages()
 
 
 def _attend_all(

@@ -8,12 +8,11 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dit.compensation import ABSENT, merge
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Stages
 from sparse_dit.ordering import Order
 from sparse_dit.ordering.clusters import spread_evenly
-from sparse_dit.packing import invert, source_index
+from sparse_dit.packing import invert, pack, source_index
 
 PROBES = 64
 
@@ -23,7 +22,7 @@ def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Ord
     errors = torch.cat(
         [
             _errors(part, stages, [Order(order.query[heads], order.key[heads]) for order in candidates])
-            for heads, part in call.head_chunks(min(stages.chunk_tokens, 1 << 19))
+            for heads, part in call.head_chunks(stages.chunk_tokens)
         ],
         dim=1,
     )
@@ -43,25 +42,19 @@ def _probes(start: int, stop: int, device: torch.device) -> Tensor:
 
 def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     """[candidates, heads]: the squared error of the probes' outputs."""
-    budget, (query_size, key_size) = call.budget, call.budget.block_shape
-    device, free = call.query.device, budget.free_queries
-    probes = _probes(free.start, free.stop, device)
-    query = call.query.index_select(1, probes + call.query_layout.video_start)
+    row_size, free, layout = call.budget.block_shape[0], call.budget.free_queries, call.query_layout
+    device = call.query.device
+    positions = _probes(free.start, free.stop, device)
+    probes = positions + layout.video_start
+    key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
+    dense = call.backend.dense(call.query.index_select(1, probes)[None], key[None], value[None], call.scale)[0].float()
 
-    errors, dense = [], None
+    errors = []
     for order in candidates:
-        # Plan only the rows in which the probes fall under this order.
-        row_starts = invert(order.query).index_select(1, probes) // query_size * query_size
-        members = (row_starts[..., None] + torch.arange(query_size, device=device)).flatten(1).clamp(max=free.stop - 1)
-        query_index = order.query.float().gather(1, members).to(torch.int32) + call.query_layout.video_start
-        plan = stages.plan(call, query_index, source_index(order.key, call.key_layout))
-
-        logits = (query.float() * call.scale) @ plan.key.float().mT
-        value = plan.value.float()
-        if dense is None:
-            dense = logits.softmax(-1) @ value
-        kept = plan.mask[..., None].expand(-1, -1, -1, key_size).flatten(2)[..., : budget.key_tokens]
-        logits = torch.where(kept, logits, ABSENT)
-        output = merge(query, logits.softmax(-1) @ value, logits.logsumexp(-1), plan.stand_ins, 1, call.scale)
-        errors.append((output - dense).square().sum((1, 2)))
+        # Only the rows in which the probes fall under this order are planned.
+        starts = invert(order.query).float().index_select(1, positions).div(row_size).floor() * row_size
+        members = (starts[..., None] + torch.arange(row_size, device=device)).flatten(1).clamp(max=free.stop - 1)
+        query_index = order.query.float().gather(1, members.long()).to(torch.int32) + layout.video_start
+        output = stages.probe(call, query_index, source_index(order.key, call.key_layout), probes)
+        errors.append((output.float() - dense).square().sum((1, 2)))
     return torch.stack(errors)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.compensation import StandIns, merge, select_and_summarise
+from sparse_dit.compensation import ABSENT, StandIns, merge, select_and_summarise
 from sparse_dit.methods.call import HEAD_CHUNK_TOKENS, Call
 from sparse_dit.methods.pooled import attend_pooled
 from sparse_dit.ordering import Order
@@ -34,7 +34,16 @@ class Stages:
     def cluster(self, tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
         return cluster_order(tokens, metric, block_size, leaf_size)
 
-    def plan(self, call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
+    def probe(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
+        """The outputs of the queries `probes`, one in each of the rows that `query_index` lists."""
+        plan, query = self._plan(call, query_index, key_index), call.query.index_select(1, probes).float()
+        kept = plan.mask[..., None].expand(-1, -1, -1, call.budget.block_shape[1]).flatten(2)
+        logits = torch.where(kept[..., : call.budget.key_tokens], (query * call.scale) @ plan.key.float().mT, ABSENT)
+        return merge(
+            query, logits.softmax(-1) @ plan.value.float(), logits.logsumexp(-1), plan.stand_ins, 1, call.scale
+        )
+
+    def _plan(self, call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
         """Select for the free rows that `query_index` lists. Both indices are into the model's sequence."""
         query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
         return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))
@@ -43,7 +52,7 @@ class Stages:
         """Fill `call.output`, and return the query-key pairs computed."""
         free = call.budget.free_queries
         query_index = source_index(order.query, call.query_layout)
-        plan = self.plan(call, query_index[:, free], source_index(order.key, call.key_layout))
+        plan = self._plan(call, query_index[:, free], source_index(order.key, call.key_layout))
         exact, lse = call.attend_blocks(plan.query, plan.key, plan.value, plan.mask, lse=True)
         output = merge(plan.query, exact, lse, plan.stand_ins, call.budget.block_shape[0], call.scale)
 

@@ -12,10 +12,13 @@ def levels(tokens: int, block_size: int, leaf_size: int) -> tuple[tuple[int, ...
     bounds = [0, tokens]
     while any(stop - start > leaf_size for start, stop in itertools.pairwise(bounds)):
         found.append(tuple(bounds))
-        middles = []
-        for start, stop in itertools.pairwise(bounds):
-            unit = block_size if stop - start > block_size else leaf_size
-            if stop - start > leaf_size:
-                middles.append(start + math.ceil((stop - start) / unit / 2) * unit)
-        bounds = sorted(bounds + middles)
+        bounds = sorted(
+            {*bounds, *(middle(run[0], run[1], block_size, leaf_size) for run in itertools.pairwise(bounds))}
+        )
     return tuple(found)
+
+
+def middle(start: int, stop: int, block_size: int, leaf_size: int) -> int:
+    """Where a run is halved: on a block boundary, or inside a block on a leaf's. A leaf is not, and gives `stop`."""
+    unit = block_size if stop - start > block_size else leaf_size
+    return min(start + math.ceil((stop - start) / unit / 2) * unit, stop)

@@ -1,0 +1,84 @@
+"""The `triton` back end. Triton itself is imported only once a call arrives."""
+
+import functools
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from sparse_dit.backends.base import Backend, BlockShape
+
+if TYPE_CHECKING:
+    from sparse_dit.methods.stages import Stages
+
+HEAD_SIZES = (64, 128)
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    min_tokens = 8192
+
+    def missing(self) -> str | None:
+        if reason := _version_problem():
+            return reason
+        if not interpreting() and (not torch.cuda.is_available() or torch.version.hip):
+            return "it needs an NVIDIA GPU and a CUDA build of torch"
+        return None
+
+    def refusal(
+        self, query: Tensor, block_shape: BlockShape | None, causal: bool = False, return_lse: bool = False
+    ) -> str | None:
+        if query.shape[-1] not in HEAD_SIZES:
+            return f"its kernels take head sizes 64 and 128, not {query.shape[-1]}"
+        if interpreting():
+            return None
+        if not query.is_cuda:
+            return f"the tensors are on {query.device}, not on a CUDA device"
+        if capability(query.device) < (8, 0):
+            return "its kernels need compute capability 8.0 (Ampere) or later"
+        return None
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        block_shape: BlockShape,
+        scale: float,
+        causal: bool = False,
+        return_lse: bool = False,
+        width: int | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        from sparse_dit.backends.cuda.launch import attend_masked
+
+        output, lse = attend_masked(query, key, value, mask, block_shape, scale, causal)
+        return output, lse if return_lse else None
+
+    def stages(self) -> "Stages":
+        from sparse_dit.backends.cuda.stages import FusedStages
+
+        return FusedStages()
+
+
+def interpreting() -> bool:
+    """Whether Triton's interpreter runs the kernels, as it can on a CPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+@functools.cache
+def _version_problem() -> str | None:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError:
+        return "Triton is not installed; it comes with torch's CUDA builds for Linux, or from `pip install triton`"
+    if tuple(map(int, version.split(".")[:2])) < (3, 6):
+        return f"it needs Triton 3.6 or later (torch 2.10 or later brings it), and this is {version}"
+    return None

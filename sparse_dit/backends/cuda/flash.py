@@ -1,0 +1,128 @@
+"""Block-sparse attention in plain Triton, for any GPU from Ampere on, and for float32.
+
+The online softmax is FlashAttention's (arXiv 2205.14135).
+"""
+
+import triton
+import triton.language as tl
+
+from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, kernel, token_offsets
+
+
+@triton.jit
+def _absorb(logits, value, acc, peak, mass, PRECISION: tl.constexpr):
+    """One step of the online softmax, in base 2. Also returns how the old weights shrank, and the new weights' sum."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights = tl.exp2(logits - new_peak[:, None])
+    shrink, added = tl.exp2(peak - new_peak), tl.sum(weights, 1)
+    acc = tl.dot(weights.to(value.dtype), value, acc * shrink[:, None], input_precision=PRECISION)
+    return acc, new_peak, mass * shrink + added, shrink, added
+
+
+@kernel
+def flash_attention(
+    query_ptr,
+    key_ptr,
+    value_ptr,
+    query_batch_stride: tl.int64,
+    query_head_stride: tl.int64,
+    query_token_stride: tl.int64,
+    key_batch_stride: tl.int64,
+    key_head_stride: tl.int64,
+    key_token_stride: tl.int64,
+    value_batch_stride: tl.int64,
+    value_head_stride: tl.int64,
+    value_token_stride: tl.int64,
+    stand_in_keys_ptr,
+    stand_in_values_ptr,
+    bias_ptr,
+    shift_ptr,
+    stand_in_tiles: tl.int32,
+    output_ptr,
+    lse_ptr,
+    index_ptr,
+    index_stride: tl.int64,
+    output_batch_stride: tl.int64,
+    output_head_stride: tl.int64,
+    output_token_stride: tl.int64,
+    tiles_ptr,
+    counts_ptr,
+    width: tl.int32,
+    row_size: tl.int32,
+    heads: tl.int32,
+    group: tl.int32,
+    query_tokens: tl.int32,
+    key_tokens: tl.int32,
+    causal: tl.int32,
+    scale,
+    HEAD_DIM: tl.constexpr,
+    STAND_INS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    programs_a_head = tl.cdiv(query_tokens, QUERIES)
+    flat_head = (tl.program_id(0) // programs_a_head).to(tl.int64)
+    first_query = tl.program_id(0) % programs_a_head * QUERIES
+    batch, head = flat_head // heads, flat_head % heads
+    row = flat_head * tl.cdiv(query_tokens, row_size) + first_query // row_size
+    positions = first_query + tl.arange(0, QUERIES)
+    real = positions < query_tokens
+    key_ptr += batch * key_batch_stride * 8
+    value_ptr += batch * value_batch_stride * 8
+    query_ptr += batch * query_batch_stride * 8
+    query_offsets = token_offsets(head, query_head_stride, positions, query_token_stride, HEAD_DIM)
+    query = tl.load(query_ptr + query_offsets, mask=real[:, None], other=0.0)
+
+    acc = tl.zeros([QUERIES, HEAD_DIM], tl.float32)
+    # Finite, so that a step whose keys are all masked gives zeros rather than NaN.
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    mass = tl.zeros([QUERIES], tl.float32)
+    last_visible = tl.where(causal != 0, tl.minimum(positions, key_tokens - 1), key_tokens - 1)
+    count = tl.load(counts_ptr + row)
+    listed = count < tl.cdiv(key_tokens, TILE)
+    STEPS: tl.constexpr = TILE.value // KEYS
+    # Only a row's last tile can be ragged or cross the diagonal, so only that one pays for a mask.
+    for LAST in tl.static_range(2):
+        before_last = tl.maximum(count - 1, 0) * STEPS
+        for step in range(before_last if LAST else 0, count * STEPS if LAST else before_last):
+            tile = tl.where(listed, tl.load(tiles_ptr + row * width + step // STEPS, mask=listed), step // STEPS)
+            columns = tile * TILE + step % STEPS * KEYS + tl.arange(0, KEYS)
+            loaded = tl.minimum(columns, key_tokens - 1) if LAST else columns
+            key = tl.load(key_ptr + token_offsets(head // group, key_head_stride, loaded, key_token_stride, HEAD_DIM))
+            value = tl.load(
+                value_ptr + token_offsets(head // group, value_head_stride, loaded, value_token_stride, HEAD_DIM)
+            )
+            logits = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
+            if LAST:
+                logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
+            acc, peak, mass, _, _ = _absorb(logits, value, acc, peak, mass, PRECISION)
+
+    channels = tl.arange(0, HEAD_DIM)
+    if STAND_INS:
+        groups = stand_in_tiles * TILE
+        stand_in_keys_ptr += flat_head * (groups + TILE) * HEAD_DIM
+        stand_in_values_ptr += flat_head * groups * HEAD_DIM
+        skipped_mass = tl.zeros([QUERIES], tl.float32)
+        for start in range(0, groups, KEYS):
+            members = start + tl.arange(0, KEYS)
+            offsets = members[:, None] * HEAD_DIM + channels[None, :]
+            scores = tl.dot(query, tl.trans(tl.load(stand_in_keys_ptr + offsets)), input_precision=PRECISION)
+            scores = (scores * scale + tl.load(bias_ptr + row * groups + members)[None, :]) * LOG2_E
+            means = tl.load(stand_in_values_ptr + offsets)
+            acc, peak, mass, shrink, added = _absorb(scores, means, acc, peak, mass, PRECISION)
+            skipped_mass = skipped_mass * shrink + added
+        slope = tl.load(stand_in_keys_ptr + (groups + channels[None, :]) * HEAD_DIM + channels[:, None])
+        first_order = tl.dot(query, slope, input_precision=PRECISION)
+        acc += skipped_mass[:, None] * (first_order + tl.load(shift_ptr + row * HEAD_DIM + channels)[None, :])
+        positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
+    else:
+        lse = tl.where(count > 0, (peak + tl.log2(tl.maximum(mass, 1e-30))) * LN_2, -float("inf"))
+        tl.store(lse_ptr + flat_head * query_tokens + positions, lse, mask=real)
+
+    output = acc / tl.where(count > 0, mass, 1.0)[:, None]
+    if STAND_INS and output_ptr.dtype.element_ty == tl.float16:
+        output = tl.clamp(output, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    output_ptr += batch * output_batch_stride * 8
+    output_offsets = token_offsets(head, output_head_stride, positions, output_token_stride, HEAD_DIM)
+    tl.store(output_ptr + output_offsets, output.to(output_ptr.dtype.element_ty), mask=real[:, None])
