@@ -12,6 +12,7 @@ from torch import Tensor
 from sparse_dit.config import SparseConfig
 from sparse_dit.evaluate.subject import Subject
 from sparse_dit.integration.attachment import denoisers
+from sparse_dit.integration.forward import Forward
 from sparse_dit.integration.layer import Call, Layer
 from sparse_dit.integration.routing import LAYER_ATTRIBUTE
 from sparse_dit.layout import Layout
@@ -28,20 +29,18 @@ def measure_layers(subject: Subject, config: SparseConfig) -> list[dict[str, Any
     squares: dict[tuple[int, str, int], Tensor] = defaultdict(lambda: torch.zeros(2))
 
     def watch(layer: Layer, index: int) -> None:
-        attend = layer.attend
+        attend = layer._attend_sparse
 
-        def attend_and_compare(call: Call) -> Tensor | None:
-            forward = layer.forward
-            assert forward is not None
-            sparse_calls = forward.run.tally.sparse_calls
-            output = attend(call)
-            if output is not None and forward.run.tally.sparse_calls > sparse_calls:
-                for sample, layout in enumerate(forward.layouts(len(output), output.shape[2], call.mask)):
-                    assert isinstance(layout, Layout)
+        def attend_and_compare(forward: Forward, call: Call) -> Tensor | None:
+            output = attend(forward, call)
+            layouts = forward.layouts(len(call.query), call.query.shape[2], call.mask)
+            # In place of layouts there may be a reason why the call ran dense after all.
+            if output is not None and not isinstance(layouts, str):
+                for sample, layout in enumerate(layouts):
                     squares[index, layer.name, forward.run.index] += _squares(call, output, sample, layout)
             return output
 
-        layer.attend = attend_and_compare  # type: ignore[method-assign]
+        layer._attend_sparse = attend_and_compare  # type: ignore[method-assign]
 
     with subject.sparse(config):
         for model in denoisers(subject.pipe):
