@@ -99,10 +99,13 @@ class Layer:
         ranks = ulysses.ranks(call.parallel_config)
         if not forward.chosen:
             forward.choose_backends(call.as_for_sdpa().query)
-        reason = self._dense_reason(forward, call.query.shape[1 if call.dispatched else 2] * ranks)
+        tokens = call.query.shape[1 if call.dispatched else 2]
+        reason = self._dense_reason(forward, tokens * ranks)
         if reason is not None:
             self.count_dense(reason, call.number)
             if forward.dense_backend is None:
+                if reason != DENSE_LAYER:
+                    forward.left_to_model[tokens] = reason
                 return None
         shard = call.as_for_sdpa()
 

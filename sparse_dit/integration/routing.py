@@ -18,7 +18,6 @@ from torch._dynamo.eval_frame import skip_code
 
 from sparse_dit.integration import compiled
 from sparse_dit.integration.layer import BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
-from sparse_dit.operator import autocast_inputs
 
 LAYER_ATTRIBUTE = "_sparse_dit_layer"
 """Where an attention module keeps its `Layer`. Without one, a routed processor acts as stock."""
@@ -179,9 +178,16 @@ def _intercept(
         _count_dense(layer, reason, number)
         return None
     if not torch.compiler.is_compiling():
+        # Short sequences leave the device waiting for the host, so a decision already made is not made again.
+        forward = layer.forward
+        if number == 0 and forward is not None and query.shape[axis] in forward.left_to_model:
+            forward.run.tally.dense_reasons[forward.left_to_model[query.shape[axis]]] += 1
+            return None
         return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatched, parallel_config)
-    # Autocast is resolved while tracing, and does not reach inside the operator.
-    query, key, value = autocast_inputs(query, key, value)
+    # Autocast does not reach inside the operator, and torch 2.11 cannot trace `autocast_inputs`.
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
     options = getattr(backend, "value", backend), parallel_config is not None, enable_gqa
     output = torch.ops.sparse_dit.attention(
         query, key, value, attn_mask, scale, number, layer.handle, _active.home, dispatched, *options
