@@ -106,9 +106,16 @@ def _version() -> str:
         return "sparse-dit, run from a checkout"
 
 
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
 @contextmanager
 def _log_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("sparse_dit"), logging.StreamHandler()
+    logger, handler = logging.getLogger("sparse_dit"), _AboveProgressBars()
     level = logger.level
     logger.addHandler(handler)
     # Under torchrun every process would say the same.

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from diffusers import WanTransformer3DModel
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparse_dit.demo.muon import Muon
 from sparse_dit.demo.pipeline import PATCH, SHIFT, DemoPipeline, embed_scenes, position_channel, predict_clean
 from sparse_dit.demo.scenes import random_scenes, render
 from sparse_dit.demo.vocabulary import WORDS
+from sparse_dit.files import write_atomic
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +82,6 @@ def build_transformer() -> WanTransformer3DModel:
 def train(folder: Path, deadline: float, size: ClipSize, batch_size: int, device: torch.device) -> int:
     """Train until `time.monotonic()` reaches `deadline`, keep the weights in `folder`, and return the steps made."""
     model = build_transformer().to(device).train()
-    _save(model, folder)
     muon, adam = _optimizers(model)
     positions = position_channel(*size).to(device)
     batches = _batches(size, batch_size, device)
@@ -180,6 +180,4 @@ def _compile_blocks(model: Any, backward: Callable[[], torch.Tensor]) -> None:
 def _save(model: Any, folder: Path) -> None:
     model.save_config(folder)
     weights = {name: value.to("cpu", torch.float16).contiguous() for name, value in model.state_dict().items()}
-    partial = folder / "weights.partial"
-    save_file(weights, partial, metadata={"format": "pt"})
-    partial.replace(folder / "diffusion_pytorch_model.safetensors")
+    write_atomic(folder / "diffusion_pytorch_model.safetensors", save(weights, metadata={"format": "pt"}))

@@ -1,0 +1,142 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import diffusers
+import imageio_ffmpeg
+import numpy as np
+import pytest
+import saved_pipes
+import torch
+from PIL import Image
+
+from sparse_dit import SparseConfig
+from sparse_dit.cli import main
+from sparse_dit.evaluate import loading
+
+SMALL_DEMO = ["--frames", "4", "--height", "72", "--width", "96", "--steps", "2", "--min-tokens", "0", "--device=cpu"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    parent = tmp_path_factory.mktemp("models")
+    return lambda name: str(saved_pipes.save(name, parent))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def record(stem="outputs/clip"):
+    return json.loads(Path(f"{stem}.stats.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["wan_t2v", "wan_i2v", "hunyuan_video", "cogvideox"])
+def test_a_saved_pipeline_makes_a_sparse_clip(name, models, capsys):
+    image = ["--image", str(saved_pipes.save_picture(Path("start.png")))] if name == "wan_i2v" else []
+    assert main(["generate", "--model", models(name), "--prompt", "a cat", *image, *saved_pipes.FLAGS]) == 0
+    header, *frames = imageio_ffmpeg.read_frames("outputs/clip.mp4")
+    assert (len(frames), header["size"]) == (saved_pipes.FRAMES, (saved_pipes.WIDTH, saved_pipes.HEIGHT))
+    assert header["fps"] == {"hunyuan_video": 24, "cogvideox": 8}.get(name, 16)
+    assert record()["format_version"] == 1 and record()["stats"]["sparse_calls"] > 0
+    assert SparseConfig.from_yaml("outputs/clip.settings.yaml").sparsity == 0.4
+    assert "achieved sparsity" in capsys.readouterr().out
+
+
+def test_an_image_at_sparsity_0_is_the_stock_pipelines(models):
+    flags = ["--height=64", "--width=96", "--steps=2", "--guidance=2", "--seed=5", "--sparsity=0", "--device=cpu"]
+    assert main(["generate", "--model", models("flux"), "--prompt", "a cat", *flags, "--output", "new/cat.mp4"]) == 0
+    stock = diffusers.FluxPipeline.from_pretrained(models("flux"))
+    seeded = torch.Generator().manual_seed(5)
+    expected = stock("a cat", height=64, width=96, num_inference_steps=2, guidance_scale=2, generator=seeded).images[0]
+    np.testing.assert_array_equal(Image.open("new/cat.png"), expected)
+
+
+def test_the_saved_settings_repeat_the_clip_without_replacing_it():
+    assert main(["generate", *SMALL_DEMO, "--prompt", "a blue star", "--seed", "4", "--sparsity", "50%"]) == 0
+    assert main(["generate", "--config", "outputs/clip.settings.yaml", "--device", "cpu"]) == 0
+    assert record()["stats"]["sparse_calls"] == 5
+    assert Path("outputs/clip-2.mp4").read_bytes() == Path("outputs/clip.mp4").read_bytes()
+    assert Path("outputs/clip-2.settings.yaml").read_text() == Path("outputs/clip.settings.yaml").read_text()
+
+
+def test_saved_paths_work_from_another_folder(models, monkeypatch):
+    picture = saved_pipes.save_picture(Path("start.png"))
+    flags = ["--prompt=a", f"--image={picture}", "--height=32", "--width=32", "--frames=1", "--steps=1"]
+    assert main(["generate", "--model", os.path.relpath(models("wan_ti2v")), *flags]) == 0
+    monkeypatch.chdir("outputs")
+    assert main(["generate", "--config", "clip.settings.yaml", "--output", "again.png"]) == 0
+    assert Path("again.png").read_bytes() == Path("clip.png").read_bytes()
+
+
+def test_a_run_with_no_sparse_call_says_so(capsys):
+    assert main(["generate", "--frames", "1", "--height", "12", "--width", "12", "--steps", "2"]) == 0
+    assert "No call was sparse" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "expected"),
+    [
+        (None, ["--sparsity", "1"], "below 1"),
+        (None, ["--prompt", "a red cat"], "ball, square, triangle"),
+        (None, ["--negative-prompt", "blurry", "--guidance", "2"], "'blurry'"),
+        (None, ["--negative-prompt", "blue"], "raise --guidance"),
+        (None, ["--height", "100"], "96 or 102"),
+        (None, ["--image", "start.png"], "does not take --image"),
+        (None, ["--output", "notes.txt/clip.mp4"], "cannot write"),
+        (None, ["--output", "clip.png"], "one frame"),
+        (None, ["--output", "clip.avi"], ".mp4"),
+        (None, ["--device", "cuda:99"], "cuda"),
+        (None, ["--ulysses", "2"], "torchrun --nproc-per-node 2"),
+        (None, ["--model", "./absent", "--prompt", "a"], "no folder"),
+        (None, ["--model", ".", "--prompt", "a"], "no model_index.json"),
+        (None, ["--model", "notes.txt", "--prompt", "a"], "is a file"),
+        ("wan_t2v", [], "--prompt"),
+        ("wan_t2v", ["--prompt", "a", "--image", "start.png"], "image-to-video checkpoint"),
+        ("wan_i2v", ["--prompt", "a"], "add --image"),
+        ("wan_i2v", ["--prompt", "a", "--image", "absent.png"], "no file"),
+        ("wan_i2v", ["--prompt", "a", "--image", "notes.txt"], "PNG or JPEG"),
+        ("hunyuan_video", ["--prompt", "a", "--negative-prompt", "b"], "would ignore"),
+        ("flux", ["--prompt", "a", "--frames", "9"], "does not take --frames"),
+    ],
+)
+def test_a_mistake_stops_it_before_any_weights_load(model, words, expected, models, monkeypatch, capsys):
+    words = ["--model", models(model), *words] if model else words
+    saved_pipes.save_picture(Path("start.png"))
+    Path("notes.txt").write_text("not a picture")
+    monkeypatch.setattr(loading, "load_pipeline", lambda plan: pytest.fail("the weights were loaded"))
+    capsys.readouterr()
+    assert main(["generate", *words]) == 2
+    message = capsys.readouterr().err
+    assert expected in message and message.count("\n") == 1
+    assert sorted(path.name for path in Path().iterdir()) == ["notes.txt", "start.png"]
+
+
+@pytest.mark.skipif(not hasattr(diffusers, "ContextParallelConfig"), reason="needs diffusers 0.36")
+class TestUlysses:
+    @pytest.mark.parametrize(
+        ("model", "processes", "degree", "expected"),
+        [(None, 2, 1, "write --ulysses 2"), (None, 3, 3, "use one of 1, 2"), ("hunyuan_video", 2, 2, "no context")],
+    )
+    def test_a_split_that_cannot_work_is_refused(self, model, processes, degree, expected, models, monkeypatch, capsys):
+        for name, value in {"WORLD_SIZE": processes, "RANK": 0, "LOCAL_RANK": 0}.items():
+            monkeypatch.setenv(name, str(value))
+        words = ["--model", models(model), "--prompt", "a"] if model else []
+        assert main(["generate", *words, "--device", "cpu", "--ulysses", str(degree)]) == 2
+        assert expected in capsys.readouterr().err
+
+    def test_two_processes_make_the_clip_of_one(self):
+        flags = [*SMALL_DEMO, "--frames=1", "--height=144", "--width=192", "--sparsity=0.5", "--method=pooled"]
+        script = Path(__file__).parents[2] / "scripts" / "generate.py"
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        command = [*torchrun, "--nproc-per-node=2", str(script), *flags, "--ulysses=2"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("achieved sparsity") == 1 and len(list(Path("outputs").iterdir())) == 3
+        assert main(["generate", *flags, "--output", "one.png"]) == 0
+        assert record()["stats"]["sparse_calls"] == record("one")["stats"]["sparse_calls"] == 5
+        split, whole = (np.asarray(Image.open(path), dtype=int) for path in ("outputs/clip.png", "one.png"))
+        assert np.abs(split - whole).max() <= 1
