@@ -15,7 +15,6 @@ from torch import Tensor
 from sparse_dit import backends, engine
 from sparse_dit.backends import verification
 from sparse_dit.backends.ascend import runtime
-from sparse_dit.backends.ascend.dense import dense_operator
 from sparse_dit.backends.base import Backend, BlockShape, error_line
 from sparse_dit.config import METHODS, SparseConfig
 from sparse_dit.evaluate.dense import fastest_dense
@@ -177,10 +176,8 @@ class _Bench:
     def _dense_time(self, dtype: torch.dtype) -> tuple[float, str]:
         if dtype not in self._dense:
             query, key, value = self._inputs[dtype]
-            kernels = [fastest_dense(query, key, value)]
-            if query.device.type == "npu" and (name := dense_operator(query, key)):
-                kernels.append((name, partial(backends.load("torch").dense, query, key, value, query.shape[3] ** -0.5)))
-            self._dense[dtype] = min((self._time_ms(kernel), name) for name, kernel in kernels)
+            name, kernel = fastest_dense(query, key, value)
+            self._dense[dtype] = self._time_ms(kernel), name
         return self._dense[dtype]
 
     def _time_ms(self, function: Callable[[], object]) -> float:

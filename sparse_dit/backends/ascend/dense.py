@@ -9,7 +9,7 @@ FIAS = "npu_fused_infer_attention_score"
 FUSION = "npu_fusion_attention"
 
 
-def dense_operator(query: Tensor, key: Tensor) -> str | None:
+def _operator_for(query: Tensor, key: Tensor) -> str | None:
     """The name of the fused operator that serves these inputs, by their documented limits; None if neither does."""
     batch, heads, _, head_dim = query.shape
     tokens = max(query.shape[2], key.shape[2])
@@ -25,7 +25,7 @@ def dense_operator(query: Tensor, key: Tensor) -> str | None:
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor | None:
     """Attention over every key, or None if no fused operator serves. Callers drop padded keys: no mask is built."""
-    name = dense_operator(query, key)
+    name = _operator_for(query, key)
     if name is None:
         return None
     operator, heads = runtime.function("torch_npu", name), query.shape[1]
