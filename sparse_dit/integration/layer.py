@@ -110,7 +110,8 @@ class Layer:
         shard = call.as_for_sdpa()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
-            whole = Call(*autocast_inputs(query, key, value), mask, *shard[4:])
+            query, key, value = autocast_inputs(query, key, value)
+            whole = shard._replace(query=query, key=key, value=value, mask=mask)
             return self._attend_sparse(forward, whole) if reason is None else _attend_dense(forward, whole)
 
         if ranks == 1:

@@ -77,6 +77,7 @@ def test_no_more_graphs_than_stock_and_the_eager_result(name, compile_, fullgrap
     assert 0 < len(graphs) <= len(stock_graphs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 compiles each block anew, with or without us")
 def test_ten_blocks_share_one_graph_and_keep_their_own_layer():
     model, call = bare_wan()
     model.blocks.extend(copy.deepcopy(model.blocks[0]) for _ in range(8))

@@ -2,14 +2,17 @@
 
 import math
 
+import diffusers
 import pytest
 import torch
-from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN
+from PIL import Image
+from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN, run
 
-from integration.harness import build, first_pass, make_processor, needs
+from integration.harness import attach, build, first_pass, make_processor, needs
 from sparse_dit.integration import geometry
 from sparse_dit.integration.geometry import Geometry
 from sparse_dit.integration.padding import read_padding
+from sparse_dit.layout import Layout
 
 SPARSE_FAMILIES = [name for name in FAMILIES if name != "skyreels_v2_diffusion_forcing"]
 
@@ -176,6 +179,17 @@ def test_ltx_condition_frames_precede_the_grid(condition_times):
     both = coordinates([*condition_times, 0, 1, 2], 4, 6)
     arguments = packed(len(both), video_coords=both.T[None], num_frames=1, height=1, width=1)
     assert geometry.ltx(None, arguments) == Geometry((3, 4, 6), before=24 * len(condition_times))
+
+
+def test_the_ltx_condition_pipeline_keeps_its_extra_frame_exact(sparse_calls):
+    pipe, kwargs = build("ltx")
+    widths = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4}
+    depths = {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5}
+    vae = diffusers.AutoencoderKLLTXVideo(latent_channels=8, **widths, **depths)
+    pipe = diffusers.LTXConditionPipeline(**pipe.components | {"vae": vae})
+    attach(pipe)
+    run(pipe, kwargs, num_inference_steps=2, image=[Image.new("RGB", (512, 384))], frame_index=[16])
+    assert [call.layouts for call in sparse_calls] == [[Layout(1920, (9, 12, 16), video_start=192)] * 2]
 
 
 def test_ltx2_keyframes_follow_the_grid_when_only_coordinates_are_given():

@@ -9,11 +9,27 @@ import pytest
 import torch
 
 from integration.harness import needs
+from sparse_dit.integration.ulysses import _AtSdpa
 
-pytestmark = needs(0, 36)
 HERE = Path(__file__).parent
 
 
+def test_uneven_shards_are_put_in_order_and_back():
+    # Three ranks hold 3, 2 and 2 of the 7 text tokens, and 4, 4 and 3 of the 11 image tokens.
+    arrived = torch.tensor([0, 1, 2, 7, 8, 9, 10, 3, 4, 11, 12, 13, 14, 5, 6, 15, 16, 17])
+    tokens, seen = arrived.float().view(1, 1, -1, 1), []
+
+    def attend(query, key, value, mask):
+        seen.extend(tensor.flatten().tolist() for tensor in (query, key, value, mask))
+        return value
+
+    with _AtSdpa(attend, text=7, ranks=3):
+        output = torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, (arrived != 6)[None])
+    assert seen == [list(range(18))] * 3 + [[token != 6 for token in range(18)]]
+    assert torch.equal(output, tokens)
+
+
+@needs(0, 36)
 def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     paths = [str(HERE.parent), str(HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from diffusers import hooks
-from diffusers.models import attention_dispatch
+from diffusers.models import attention_dispatch, attention_processor
 from diffusers.models.transformers import transformer_wan
 from tiny_pipes import TEXT_DIM, WIDTH, run
 
@@ -139,6 +139,21 @@ def test_steps_that_a_cache_skips_do_not_shift_the_dense_ones():
     processor = attach(pipe, dense_steps=2, dense_layers=0)
     run(pipe, kwargs)
     assert (processor.stats().dense_reasons, processor.stats().sparse_calls) == ({"dense step": 2}, 2)
+
+
+def test_sd3s_ip_adapter_processor_is_sparse_only_in_its_self_attention():
+    pipe, kwargs = build("sd3")
+    arguments, attn = first_pass(pipe, kwargs), pipe.transformer.transformer_blocks[1].attn
+    adapter = attention_processor.SD3IPAdapterJointAttnProcessor2_0(WIDTH, 16, attn.inner_dim // attn.heads, 8)
+    attn.set_processor(adapter)
+    extra = {"ip_hidden_states": seeded(2, 4, 16), "temb": seeded(2, 8)}
+    attn.register_forward_pre_hook(lambda _, args, named: (args, named | extra), with_kwargs=True)
+    processor = attach(pipe, dense_steps=0)
+    with torch.no_grad():
+        adapted = pipe.transformer(**arguments)[0]
+        adapter.scale = 0
+        assert not torch.equal(pipe.transformer(**arguments)[0], adapted)
+    assert (processor.stats().sparse_calls, processor.stats().dense_reasons) == (2, {"dense layer": 4})
 
 
 def test_an_ip_adapter_keeps_its_weights_and_can_be_unloaded():
