@@ -58,6 +58,7 @@ def select_and_summarise(
     residual = groups - mean_key[:, :, None]
     slope = residual.flatten(1, 2).mT @ free_value * (scale / free_value.shape[1])
     key_variance = residual.square_().mean(2)
+    value_variance = (free_value.unflatten(1, (-1, GROUP_SIZE)) - mean_value[:, :, None]).square_().mean(2).sum(-1)
 
     free, groups_a_block = budget.free_columns, key_size // GROUP_SIZE
     chunk_rows = max(CHUNK_ELEMENTS // (len(key) * key.shape[1]), 1)
@@ -66,11 +67,15 @@ def select_and_summarise(
         logits = (centre * scale) @ key.mT
         free_logits = logits[..., budget.free_keys].unflatten(-1, (-1, GROUP_SIZE))
         log_mass = free_logits.logsumexp(-1)
-        # The row's other queries see more of a group that varies along the directions in which they deviate.
-        group_scores = log_mass + 0.5 * centre_spread @ key_variance.mT
-        scores = split_blocks(logits[..., None], key_size, ABSENT)[..., 0].logsumexp(-1)
-        scores[..., free.start : free.stop] = group_scores.unflatten(-1, (-1, groups_a_block)).logsumexp(-1)
-        mask = select(scores, budget)
+        # A stand-in's error grows with its mass, with how far the row's deviations spread its logits (which also
+        # raises that mass), and with how much its values differ.
+        unrest = centre_spread @ key_variance.mT
+        group_scores = log_mass + 0.5 * unrest + (unrest * value_variance[:, None]).clamp(min=1e-20).log()
+        scores = group_scores.unflatten(-1, (-1, groups_a_block)).logsumexp(-1)
+        block_mass = None
+        if budget.top_p is not None:
+            block_mass = split_blocks(logits[..., None], key_size, ABSENT)[..., 0].logsumexp(-1)
+        mask = select(scores, block_mass, budget)
 
         kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_a_block).flatten(2)
         share = torch.where(kept, ABSENT, log_mass).softmax(-1)

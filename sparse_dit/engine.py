@@ -44,7 +44,7 @@ def resolve(query: Tensor, config: SparseConfig) -> Route:
     if config.method is None and not backend.has_lse:
         method = "pooled"
         notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
-    min_tokens = backend.min_tokens if config.min_tokens is None else config.min_tokens
+    min_tokens = backend.break_even(query) if config.min_tokens is None else config.min_tokens
     return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
 
 

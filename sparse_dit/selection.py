@@ -7,33 +7,27 @@ from sparse_dit.blocks import block_lengths, block_means
 from sparse_dit.budget import Budget
 
 
-def pooled_scores(query: Tensor, key: Tensor, block_shape: tuple[int, int], scale: float) -> Tensor:
-    """The logit of each mean query against each mean key: float32 [heads, rows, columns]."""
-    pooled_query, pooled_key = block_means(query, block_shape[0]), block_means(key, block_shape[1])
-    scores = (pooled_query * scale).unflatten(0, (len(key), -1)) @ pooled_key[:, None].mT
-    return scores.flatten(0, 1)
+def pooled_log_mass(query: Tensor, key: Tensor, block_shape: tuple[int, int], scale: float) -> Tensor:
+    """Each block's relative mass, taking tokens for their block's mean: float32 [heads, rows, columns]."""
+    logits = (block_means(query, block_shape[0]) * scale) @ block_means(key, block_shape[1]).mT
+    return logits + (block_lengths(key.shape[1], block_shape[1], key.device) / block_shape[1]).log()
 
 
-def pooled_log_mass(scores: Tensor, budget: Budget) -> Tensor:
-    return scores + block_lengths(budget.key_tokens, budget.block_shape[1], scores.device).log()
+def select(scores: Tensor, log_mass: Tensor | None, budget: Budget) -> Tensor:
+    """The mask of free rows: the pinned columns, and the free ones that score highest. Ties go to the left.
 
-
-def select(log_mass: Tensor, budget: Budget) -> Tensor:
-    """The mask of free rows: the pinned columns, and the free ones of most estimated mass. Ties go to the left.
-
-    `log_mass` is float32 [..., rows, columns], and need not be normalised.
+    Both are float32. `scores` is [..., rows, free columns]. `log_mass`, which only `top_p` needs, is the estimated
+    attention mass of all the columns, normalised or not.
     """
-    free = budget.free_columns
-    log_mass = log_mass.nan_to_num()
-    scores = log_mass[..., free.start : free.stop]
     if budget.keep == 0:
         chosen = torch.zeros_like(scores, dtype=torch.bool)
     else:
-        best = scores.sort(dim=-1, descending=True).values[..., : budget.keep]
+        scores = scores.nan_to_num()
+        best, columns = (x[..., : budget.keep] for x in scores.sort(dim=-1, descending=True, stable=True))
         count: Tensor | int = budget.keep
         threshold = best[..., -1:]
-        if budget.top_p is not None and budget.top_p < 1:
-            count = _count_for_top_p(log_mass, best, budget, budget.top_p)
+        if log_mass is not None and budget.top_p is not None and budget.top_p < 1:
+            count = _count_for_top_p(log_mass.nan_to_num().softmax(-1), columns, budget, budget.top_p)
             rank = torch.arange(budget.keep, device=scores.device, dtype=torch.float32)
             threshold = torch.where(rank < count, best, torch.inf).amin(-1, keepdim=True)
         above, tied = scores > threshold, scores == threshold
@@ -43,14 +37,11 @@ def select(log_mass: Tensor, budget: Budget) -> Tensor:
     return torch.cat([left, chosen, right], dim=-1)
 
 
-def _count_for_top_p(log_mass: Tensor, best: Tensor, budget: Budget, top_p: float) -> Tensor:
-    """How many of the `best` scores a row takes before they and its pins hold `top_p` of its mass."""
-    total = log_mass.logsumexp(-1, keepdim=True)
-    share = (log_mass - total).exp()
-    free = budget.free_columns
-    pinned = share[..., : free.start].sum(-1, keepdim=True) + share[..., free.stop :].sum(-1, keepdim=True)
-    best_share = (best - total).exp()
-    held_before = pinned + best_share.cumsum(-1) - best_share
+def _count_for_top_p(share: Tensor, best_columns: Tensor, budget: Budget, top_p: float) -> Tensor:
+    """How many of its best free columns a row takes before they and its pins hold `top_p` of its mass."""
+    free_share = share[..., budget.free_columns.start : budget.free_columns.stop]
+    best_share = free_share.gather(-1, best_columns)
+    held_before = 1 - free_share.sum(-1, keepdim=True) + best_share.cumsum(-1) - best_share
     count = (held_before < top_p).sum(-1, keepdim=True, dtype=torch.float32)
     return count if budget.border.left + budget.border.right else count.clamp(min=1)
 

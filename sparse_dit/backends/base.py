@@ -19,7 +19,6 @@ class Backend(ABC):
     block_shape: BlockShape = (128, 128)
     """The (query, key) block sizes it is fastest at."""
     min_tokens: int = 0
-    """The length below which dense attention is faster than a sparse call at the default settings."""
     has_lse: bool = True
     """Whether it returns the log-sum-exp, which `clustered` needs."""
 
@@ -32,6 +31,10 @@ class Backend(ABC):
     ) -> str | None:
         """Why it cannot serve this call, judged by the query's device, dtype and shape; None if it can."""
         return None
+
+    def break_even(self, query: Tensor) -> int:
+        """The length below which dense attention beats a sparse call on such heads, at the default settings."""
+        return self.min_tokens
 
     @abstractmethod
     def attend(

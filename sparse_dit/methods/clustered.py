@@ -15,10 +15,10 @@ from sparse_dit.ordering.tiles import tile_order
 def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
     order = current_order(call, stages, slot)
-    return sum(
-        stages.clustered(part, Order(order.query[heads], order.key[heads]))
-        for heads, part in call.head_chunks(stages.chunk_tokens)
-    )
+    pairs: Tensor | int = 0
+    for heads, part in call.head_chunks(stages.chunk_tokens):
+        pairs = pairs + stages.execute(part, order.of_heads(heads), stages.plan(part, order.of_heads(heads)))
+    return pairs
 
 
 def current_order(call: Call, stages: Stages, slot: OrderSlot) -> Order:
@@ -60,12 +60,12 @@ def _positional(call: Call) -> list[Order]:
 
 def _clusters(call: Call, stages: Stages) -> Order:
     order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
-    start = call.key_layout.video_start
+    start, sides = call.key_layout.video_start, _sides(call)
     for heads, part in call.head_chunks(stages.chunk_tokens):
-        query, key = (
-            tokens[:, start:][:, free]
-            for tokens, (free, _, _) in zip((part.query, part.key), _sides(call), strict=True)
-        )
-        for tokens, other, side, (free, *sizes) in zip((query, key), (key, query), order, _sides(call), strict=True):
-            side[heads, free] = stages.cluster(tokens, metric_of(other), *sizes) + free.start
+        query, key = part.query[:, start:][:, sides[0][0]], part.key[:, start:][:, sides[1][0]]
+        # A shift common to all keys changes no softmax. One common to all queries does rank the keys, but the
+        # stand-ins are exact at each row's centroid, so it counts for less than the queries' differences.
+        metrics = metric_of(key), metric_of(query, mean_weight=0.25)
+        for tokens, metric, side, (free, *sizes) in zip((query, key), metrics, order, sides, strict=True):
+            side[heads, free] = stages.cluster(tokens, metric, *sizes) + free.start
     return order

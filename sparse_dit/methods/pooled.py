@@ -4,14 +4,14 @@ from torch import Tensor
 
 from sparse_dit.methods.call import Call
 from sparse_dit.packing import pack, unpack
-from sparse_dit.selection import count_pairs, pooled_log_mass, pooled_scores, select
+from sparse_dit.selection import count_pairs, pooled_log_mass, select
 
 
 def select_pooled(query: Tensor, key: Tensor, call: Call) -> Tensor:
     """The mask of the free rows, from the packed query and key."""
     budget = call.budget
-    scores = pooled_scores(query[:, budget.free_queries], key, budget.block_shape, call.scale)
-    return select(pooled_log_mass(scores, budget), budget)
+    log_mass = pooled_log_mass(query[:, budget.free_queries], key, budget.block_shape, call.scale)
+    return select(log_mass[..., budget.free_columns.start : budget.free_columns.stop], log_mass, budget)
 
 
 def attend_pooled(call: Call) -> Tensor | int:

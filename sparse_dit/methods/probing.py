@@ -21,7 +21,7 @@ def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Ord
     """For each head, the candidate of least error; and the bool [heads] that took the first one."""
     errors = torch.cat(
         [
-            _errors(part, stages, [Order(order.query[heads], order.key[heads]) for order in candidates])
+            _errors(part, stages, [order.of_heads(heads) for order in candidates])
             for heads, part in call.head_chunks(stages.chunk_tokens)
         ],
         dim=1,

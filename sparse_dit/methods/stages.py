@@ -1,6 +1,6 @@
 """The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to fuse some."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from sparse_dit.packing import invert, source_index, take, unpack
 from sparse_dit.selection import count_pairs
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)
+class Plan:
     """Ordered tokens, the blocks that their rows keep, and the stand-ins for the others."""
 
     query: Tensor
@@ -25,6 +26,8 @@ class Plan(NamedTuple):
 
 
 class Stages:
+    """`pooled` and `execute` fill `call.output`, and return the query-key pairs that they computed."""
+
     chunk_tokens = HEAD_CHUNK_TOKENS
     """Heads x tokens that go through the stages at once."""
 
@@ -36,33 +39,31 @@ class Stages:
 
     def probe(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
         """The outputs of the queries `probes`, one in each of the rows that `query_index` lists."""
-        plan, query = self._plan(call, query_index, key_index), call.query.index_select(1, probes).float()
+        plan, query = _plan(call, query_index, key_index), call.query.index_select(1, probes).float()
         kept = plan.mask[..., None].expand(-1, -1, -1, call.budget.block_shape[1]).flatten(2)
         logits = torch.where(kept[..., : call.budget.key_tokens], (query * call.scale) @ plan.key.float().mT, ABSENT)
-        return merge(
-            query, logits.softmax(-1) @ plan.value.float(), logits.logsumexp(-1), plan.stand_ins, 1, call.scale
-        )
+        exact = logits.softmax(-1) @ plan.value.float()
+        return merge(query, exact, logits.logsumexp(-1), plan.stand_ins, 1, call.scale)
 
-    def _plan(self, call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
-        """Select for the free rows that `query_index` lists. Both indices are into the model's sequence."""
-        query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
-        return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))
+    def plan(self, call: Call, order: Order) -> Plan:
+        """Gather the tokens, select blocks and summarise the rest. This plan leaves out the rows of the border."""
+        query_index = source_index(order.query, call.query_layout)[:, call.budget.free_queries]
+        return _plan(call, query_index, source_index(order.key, call.key_layout))
 
-    def clustered(self, call: Call, order: Order) -> Tensor | int:
-        """Fill `call.output`, and return the query-key pairs computed."""
-        free = call.budget.free_queries
-        query_index = source_index(order.query, call.query_layout)
-        plan = self._plan(call, query_index[:, free], source_index(order.key, call.key_layout))
+    def execute(self, call: Call, order: Order, plan: Plan) -> Tensor | int:
         exact, lse = call.attend_blocks(plan.query, plan.key, plan.value, plan.mask, lse=True)
-        output = merge(plan.query, exact, lse, plan.stand_ins, call.budget.block_shape[0], call.scale)
-
-        rows = [output]
+        rows = [merge(plan.query, exact, lse, plan.stand_ins, call.budget.block_shape[0], call.scale)]
         for span in call.budget.dense_queries:
-            queries = take(call.query, query_index[:, span])
+            queries = take(call.query, source_index(order.query, call.query_layout)[:, span])
             dense = call.backend.dense(queries[None], plan.key[None], plan.value[None], call.scale)[0]
-            rows.insert(0 if span.start < free.start else len(rows), dense)
-        ordered = torch.cat(rows, dim=1) if len(rows) > 1 else output
+            rows.insert(0 if span.start < call.budget.free_queries.start else len(rows), dense)
+        ordered = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
         video = order.query.shape[1]
         unpack(take(ordered, invert(order.query)), 0, call.query_layout, call.output)
         unpack(ordered[:, video:], video, call.query_layout, call.output)
         return count_pairs(plan.mask, call.budget)
+
+
+def _plan(call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
+    query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
+    return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))

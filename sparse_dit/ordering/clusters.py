@@ -4,6 +4,7 @@ Grouping similar tokens before choosing blocks is from Sparse VideoGen2 (arXiv 2
 """
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -13,7 +14,10 @@ from sparse_dit.packing import take
 
 SAMPLES = 128
 """Tokens of a run from which its direction is estimated."""
-POWER_STEPS = 4
+STARTS = 16
+"""Searches for a direction run side by side, and the best is taken."""
+POWER_STEPS = 3
+SIGN_STEPS = 4
 METRIC_SAMPLES = 1024
 
 
@@ -22,11 +26,14 @@ def spread_evenly(count: int, tokens: int, device: torch.device) -> Tensor:
     return (torch.arange(1, count + 1, device=device) * 2_654_435_769 % 2**32 * tokens) >> 32
 
 
-def metric_of(tokens: Tensor) -> Tensor:
-    """The covariance of [heads, tokens, head_dim], at unit scale: what the other side's distances are measured in."""
-    sample = tokens.index_select(1, _metric_sample(tokens.shape[1], tokens.device)).float()
-    sample = _unit(sample - sample.mean(1, keepdim=True), (1, 2))
-    return _unit(sample.mT @ sample, (1, 2))
+def metric_of(tokens: Tensor, mean_weight: float = 0.0) -> Tensor:
+    """What the other side's distances are measured in: the covariance of [heads, tokens, head_dim], at unit scale.
+
+    A `mean_weight` of 1 would give the second moment in its place.
+    """
+    sample = _unit(tokens.index_select(1, _metric_sample(tokens.shape[1], tokens.device)).float())
+    sample = sample - (1 - mean_weight**0.5) * sample.mean(1, keepdim=True)
+    return _unit(sample.mT @ sample)
 
 
 @functools.lru_cache(maxsize=8)
@@ -44,39 +51,43 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
         index = order.index_select(1, members.flatten())
         runs = take(tokens, index.long()).float().unflatten(1, members.shape)
         sample = runs.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
-        height = (runs @ _principal_direction(sample, metric).mT)[..., 0].nan_to_num()
+        height = (runs @ _direction(sample, metric))[..., 0].nan_to_num()
         rank = torch.where(real, height, torch.inf).argsort(dim=-1, stable=True)
         order = index.view_as(rank).gather(-1, rank).flatten(1).index_select(1, unpadded)
     return order.to(torch.int32)
 
 
-def _principal_direction(sample: Tensor, metric: Tensor) -> Tensor:
-    """Power iteration on covariance x metric, which needs no factor of the metric. [heads, runs, 1, head_dim]."""
-    sample = _unit(sample - sample.mean(2, keepdim=True), (2, 3))
-    # The halving above left the run sorted along another direction, so alternate signs favour neither.
-    direction = sample[:, :, :1] - sample[:, :, -1:]
-    direction = (direction.flatten(1, 2) @ metric).view_as(direction)
+def _direction(sample: Tensor, metric: Tensor) -> Tensor:
+    """[heads, runs, head_dim, 1]: the direction in which the two halves of each run's sample lie furthest apart.
+
+    Power iteration on the sample's Gram matrix finds the direction of most variance, with no factor of the metric.
+    Iterating on signs then turns it towards the line between the halves' means, as 2-means would.
+    """
+    sample = _unit(sample - sample.mean(2, keepdim=True))
+    stretched = (sample.flatten(1, 2) @ metric).view_as(sample)
+    gram = _unit(stretched @ sample.mT)
+    heights = gram[..., :: max(gram.shape[-1] // STARTS, 1)]
     for _ in range(POWER_STEPS):
-        direction = _unit((direction @ sample.mT) @ sample, (3,))
-        direction = (direction.flatten(1, 2) @ metric).view_as(direction)
-    return direction
+        heights = gram @ heights
+    for _ in range(SIGN_STEPS):
+        heights = gram @ heights.sign()
+    best = heights.abs().sum(-2, keepdim=True).argmax(-1, keepdim=True)
+    return stretched.mT @ heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign()
 
 
-def _unit(values: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return values / values.abs().amax(dims, keepdim=True).clamp(min=1e-30)
+def _unit(matrices: Tensor) -> Tensor:
+    return matrices / matrices.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30)
 
 
 @functools.lru_cache(maxsize=64)
 def _runs(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
     """A level's runs, padded to one length: their positions, which are real, those sampled, and the way back."""
-    starts, lengths = torch.tensor(bounds[:-1])[:, None], torch.tensor(bounds).diff()[:, None]
-    longest = max(b - a for a, b in zip(bounds, bounds[1:], strict=False))
-    offsets = torch.arange(longest)
+    sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
+    longest, count = max(sizes), min(SAMPLES, max(sizes))
+    starts, lengths, offsets = torch.tensor(bounds[:-1])[:, None], torch.tensor(sizes)[:, None], torch.arange(longest)
     members, real = starts + torch.minimum(offsets, lengths - 1), offsets < lengths
-    row_starts = torch.arange(len(starts))[:, None] * longest
-    count = min(SAMPLES, longest)
-    sampled = row_starts + (2 * torch.arange(count) + 1) * lengths // (2 * count)
-    unpadded = torch.cat(
-        [torch.arange(b - a) + i * longest for i, (a, b) in enumerate(zip(bounds, bounds[1:], strict=False))]
-    )
+    # One token from each of `count` equal stretches, at an uneven offset so as not to fall in step with the grid.
+    draws = torch.arange(count) * 256 + spread_evenly(count, 256, torch.device("cpu"))
+    sampled = torch.arange(len(sizes))[:, None] * longest + draws * lengths // (count * 256)
+    unpadded = torch.cat([torch.arange(size) + run * longest for run, size in enumerate(sizes)])
     return tuple(x.to(device, non_blocking=True) for x in (members, real, sampled, unpadded))

@@ -13,6 +13,9 @@ class Order(NamedTuple):
     query: Tensor
     key: Tensor
 
+    def of_heads(self, heads: slice) -> "Order":
+        return Order(self.query[heads], self.key[heads])
+
 
 def renewal_interval(total_steps: int) -> int:
     """Steps that an order serves. Tokens drift with the noise level, so a finer schedule renews no more often."""

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import os
 from typing import TYPE_CHECKING
 
@@ -14,11 +15,17 @@ if TYPE_CHECKING:
     from sparse_dit.methods.stages import Stages
 
 HEAD_SIZES = (64, 128)
+BREAK_EVEN_WORK = 12 * 128 * 12_288**2
+"""Heads x head size x tokens squared."""
 
 
 class TritonBackend(Backend):
     name = "triton"
     min_tokens = 8192
+
+    def break_even(self, query: Tensor) -> int:
+        # Launching the kernels takes a fixed time, which narrow models need longer sequences to win back.
+        return max(self.min_tokens, math.isqrt(BREAK_EVEN_WORK // (query.shape[1] * query.shape[3])))
 
     def missing(self) -> str | None:
         if reason := _version_problem():

@@ -23,7 +23,8 @@ def score_groups(
     spread_ptr,
     key_ptr,
     mean_key_ptr,
-    variance_ptr,
+    key_variance_ptr,
+    value_variance_ptr,
     log_mass_ptr,
     score_ptr,
     bias_ptr,
@@ -55,11 +56,15 @@ def score_groups(
     log_mass = (peaks + tl.log2(sums)) * LN_2
 
     spread = _rows_of(spread_ptr + head * rows * HEAD_DIM, first_row, ROWS, rows, HEAD_DIM)
-    variance_ptr += head * padded_groups * HEAD_DIM
+    key_variance_ptr += head * real_groups * HEAD_DIM
+    value_variance_ptr += head * real_groups * HEAD_DIM
     mean_key_ptr += head * (padded_groups + TILE) * HEAD_DIM
-    variance = _rows_of(variance_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
+    key_variance = _rows_of(key_variance_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
+    value_variance = _rows_of(value_variance_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
     mean_key = _rows_of(mean_key_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
-    score = log_mass + 0.5 * tl.dot(spread, tl.trans(variance), input_precision=PRECISION)
+    unrest = tl.dot(spread, tl.trans(key_variance), input_precision=PRECISION) * (scale * scale)
+    error = tl.maximum(unrest * tl.sum(value_variance.to(tl.float32), 1)[None, :], 1e-20)
+    score = log_mass + 0.5 * unrest + tl.log(error)
     bias = log_mass - scale * tl.dot(centroid, tl.trans(mean_key), input_precision=PRECISION)
 
     row = first_row + tl.arange(0, ROWS)

@@ -6,6 +6,8 @@ import triton.language as tl
 from sparse_dit.backends.cuda.centroids import ABSENT
 from sparse_dit.backends.cuda.tiles import kernel
 
+CHUNK = tl.constexpr(256)
+
 
 @triton.jit
 def _ranks(scores):
@@ -14,11 +16,69 @@ def _ranks(scores):
     return (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 1) + 0x40000000
 
 
+@triton.jit
+def _block_totals(pointer, column, columns, parts):
+    """The log-sum-exp of each column's `parts` consecutive entries."""
+    total = tl.load(pointer + column * parts, mask=column < columns, other=ABSENT)
+    for part in range(1, parts):
+        more = tl.load(pointer + column * parts + part, mask=column < columns, other=ABSENT)
+        total = tl.maximum(total, more) + tl.log(1 + tl.exp(-tl.abs(total - more)))
+    return total
+
+
+@triton.jit
+def _total_from(ranks_ptr, weights_ptr, columns, rank):
+    """The number of columns at or above `rank`, or with `weights_ptr` their weight."""
+    total = tl.zeros([CHUNK], tl.float32)
+    for start in range(0, columns, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        reached = tl.load(ranks_ptr + column, mask=column < columns, other=-1) >= rank
+        if weights_ptr is None:
+            total += reached.to(tl.float32)
+        else:
+            total += tl.load(weights_ptr + column, mask=reached, other=0.0)
+    return tl.sum(total)
+
+
+@triton.jit
+def _threshold(ranks_ptr, weights_ptr, columns, needed):
+    """Bit by bit, the highest rank down to which the columns total `needed`."""
+    threshold = 0
+    for bit in range(30, -1, -1):
+        trial = threshold | (1 << bit)
+        threshold = tl.where(_total_from(ranks_ptr, weights_ptr, columns, trial) >= needed, trial, threshold)
+    return threshold
+
+
+@triton.jit
+def _count_for_top_p(log_mass_ptr, parts, ranks_ptr, masses_ptr, columns, top_p):
+    """How many of its best free columns a row takes before they and its pins hold `top_p` of its mass."""
+    peak = tl.full([], ABSENT, tl.float32)
+    for start in range(0, columns, CHUNK):
+        peak = tl.maximum(peak, tl.max(_block_totals(log_mass_ptr, start + tl.arange(0, CHUNK), columns, parts)))
+    total = tl.zeros([], tl.float32)
+    for start in range(0, columns, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        mass = tl.exp(_block_totals(log_mass_ptr, column, columns, parts) - peak)
+        tl.store(masses_ptr + column, mass, mask=column < columns)
+        total += tl.sum(mass)
+    tl.debug_barrier()
+    lacking = _total_from(ranks_ptr, masses_ptr, columns, 0) - (1 - top_p) * total
+    last = _threshold(ranks_ptr, masses_ptr, columns, lacking)
+    above, held = _total_from(ranks_ptr, None, columns, last + 1), _total_from(ranks_ptr, masses_ptr, columns, last + 1)
+    tied = _total_from(ranks_ptr, None, columns, last) - above
+    tied_mass = tl.maximum(_total_from(ranks_ptr, masses_ptr, columns, last) - held, 1e-30)
+    return tl.where(lacking > 0, above + tl.minimum(tl.ceil((lacking - held) / tied_mass * tied), tied), 0).to(tl.int32)
+
+
 @kernel
 def choose_blocks(
     score_ptr,
-    score_stride: tl.int64,
-    scores_a_block: tl.int32,
+    log_mass_ptr,
+    row_stride: tl.int64,
+    parts: tl.int32,
+    ranks_ptr,
+    masses_ptr,
     mask_ptr,
     tiles_ptr,
     counts_ptr,
@@ -33,49 +93,41 @@ def choose_blocks(
     top_p,
     tiles_a_block: tl.int32,
     key_tiles: tl.int32,
-    COLUMNS: tl.constexpr,
 ):
-    """One row's mask and tile list. A block's score is the log-sum-exp of its own; a `top_p` of 1 is none."""
+    """One row's mask and tile list, from `parts` scores and masses for each block. A `top_p` of 1 is none."""
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, COLUMNS)
-    real = column < columns
-    score_ptr += row * score_stride + column * scores_a_block
-    scores = tl.load(score_ptr, mask=real, other=ABSENT)
-    for i in range(1, scores_a_block):
-        more = tl.load(score_ptr + i, mask=real, other=ABSENT)
-        scores = tl.maximum(scores, more) + tl.log(1 + tl.exp(-tl.abs(scores - more)))
-    free = (column >= left) & (column < columns - right)
-    ranks = tl.where(free, _ranks(scores), -1)
+    ranks_ptr += row * columns
+    for start in range(0, columns, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        ranks = _ranks(_block_totals(score_ptr + row * row_stride, column, columns, parts))
+        free = (column >= left) & (column < columns - right)
+        tl.store(ranks_ptr + column, tl.where(free, ranks, -1), mask=column < columns)
+    tl.debug_barrier()
 
-    # Bit by bit, the highest rank that the row must go down to.
-    threshold = 0
-    for bit in range(30, -1, -1):
-        trial = threshold | (1 << bit)
-        threshold = tl.where(tl.sum((ranks >= trial).to(tl.int32)) >= keep, trial, threshold)
     wanted = keep
     if top_p < 1:
-        mass = tl.where(real, tl.exp(scores - tl.max(scores)), 0.0)
-        lacking = top_p * tl.sum(mass) - tl.sum(tl.where(free, 0.0, mass))
-        enough = 0
-        for bit in range(30, -1, -1):
-            trial = enough | (1 << bit)
-            enough = tl.where(tl.sum(tl.where(ranks >= trial, mass, 0.0)) >= lacking, trial, enough)
-        held = tl.sum(tl.where(ranks > enough, mass, 0.0))
-        tied_mass = tl.where(ranks == enough, mass, 0.0)
-        needed = (ranks > enough) | ((ranks == enough) & (held + tl.cumsum(tied_mass, 0) - tied_mass < lacking))
-        wanted = tl.minimum(keep, tl.maximum(tl.sum(needed.to(tl.int32)), (left + right == 0).to(tl.int32)))
-        threshold = tl.maximum(threshold, enough)
-    above, tied = ranks > threshold, ranks == threshold
-    chosen = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= wanted - tl.sum(above.to(tl.int32))))
+        masses_ptr += row * columns
+        enough = _count_for_top_p(log_mass_ptr + row * row_stride, parts, ranks_ptr, masses_ptr, columns, top_p)
+        wanted = tl.minimum(keep, tl.maximum(enough, (left + right == 0).to(tl.int32)))
+    threshold = _threshold(ranks_ptr, None, columns, tl.maximum(wanted, 1))
+    room = wanted - _total_from(ranks_ptr, None, columns, threshold + 1).to(tl.int32)
 
     is_dense = (row % rows < first_free_row) | (row % rows >= stop_free_row)
-    kept = real & (chosen | ~free | is_dense)
-    tl.store(mask_ptr + row * columns + column, kept.to(tl.uint8), mask=real)
-    places = (tl.cumsum(kept.to(tl.int32), 0) - 1) * tiles_a_block
-    for i in range(tiles_a_block):
-        tl.store(tiles_ptr + row * width + places + i, column * tiles_a_block + i, mask=kept & (places + i < width))
-    tiles = tl.minimum(key_tiles - column * tiles_a_block, tiles_a_block)
-    tl.store(counts_ptr + row, tl.sum(tl.where(kept, tiles, 0)))
+    count = 0
+    for start in range(0, columns, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        ranks = tl.load(ranks_ptr + column, mask=column < columns, other=-1)
+        tied = (ranks == threshold).to(tl.int32)
+        chosen = (ranks > threshold) | ((ranks == threshold) & (tl.cumsum(tied, 0) <= room))
+        kept = (column < columns) & (chosen | (ranks < 0) | is_dense)
+        tl.store(mask_ptr + row * columns + column, kept.to(tl.uint8), mask=column < columns)
+        tiles = tl.where(kept, tl.minimum(key_tiles - column * tiles_a_block, tiles_a_block), 0)
+        places = count + tl.cumsum(tiles, 0) - tiles
+        for i in range(tiles_a_block):
+            listed = (i < tiles) & (places + i < width)
+            tl.store(tiles_ptr + row * width + places + i, column * tiles_a_block + i, mask=listed)
+        room, count = room - tl.sum(tied), count + tl.sum(tiles)
+    tl.store(counts_ptr + row, count)
 
 
 @kernel
@@ -84,7 +136,6 @@ def share_skipped(
 ):
     """Strike one row's kept groups from its bias, and give each other group's share of the centroid's skipped mass."""
     row = tl.program_id(0).to(tl.int64)
-    CHUNK: tl.constexpr = 512
     peak, total = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.float32)
     for WRITE in tl.static_range(2):
         for start in range(0, padded_groups, CHUNK):

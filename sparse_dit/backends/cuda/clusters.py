@@ -4,21 +4,16 @@ import functools
 import itertools
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.cuda import interpreting
 from sparse_dit.backends.cuda.tiles import TILE, kernel, precision, token_offsets, vector_strides
-from sparse_dit.ordering.clusters import POWER_STEPS, SAMPLES
+from sparse_dit.ordering.clusters import POWER_STEPS, SAMPLES, SIGN_STEPS, STARTS
 from sparse_dit.ordering.halving import levels, middle
 
+TUNE = {"directions": 8}
 BINS = tl.constexpr(256)
-
-
-@triton.jit
-def _unit(values):
-    return values / tl.maximum(tl.max(tl.abs(values)), 1e-30)
 
 
 @kernel
@@ -34,10 +29,12 @@ def _find_directions(
     centre_ptr,
     HEAD_DIM: tl.constexpr,
     SAMPLES: tl.constexpr,
+    STARTS: tl.constexpr,
     POWER_STEPS: tl.constexpr,
+    SIGN_STEPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """A run's principal direction, scaled so that heights along it have unit variance, and its mean height."""
+    """A run's direction, scaled so that heights along it are 1 from their mean on average, and its mean height."""
     run, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start, stop = tl.load(runs_ptr + run * 3), tl.load(runs_ptr + run * 3 + 2)
     draw, channels = tl.arange(0, SAMPLES), tl.arange(0, HEAD_DIM)
@@ -45,19 +42,27 @@ def _find_directions(
     within = (draw * 158 + 79) % 256
     sampled = start + (draw * 256 + within).to(tl.int64) * (stop - start) // (SAMPLES * 256)
     index = tl.load(order_ptr + head * count + sampled)
-    sample = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM)).to(tl.float32)
-    mean = tl.sum(sample, 0) / SAMPLES
-    sample -= mean[None, :]
+    raw = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM)).to(tl.float32)
+    mean = tl.sum(raw, 0) / SAMPLES
     metric = tl.load(metric_ptr + (head * HEAD_DIM + channels[:, None]) * HEAD_DIM + channels[None, :])
-    stretched = tl.dot(sample.to(metric.dtype), metric, input_precision=PRECISION)
+    sample = (raw - mean[None, :]).to(metric.dtype)
+    stretched = tl.dot(sample, metric, input_precision=PRECISION).to(metric.dtype)
+    gram = tl.dot(stretched, tl.trans(sample), input_precision=PRECISION)
+    largest = tl.maximum(tl.max(gram), 1e-30)
+    gram = (gram * (1 / largest)).to(metric.dtype)
 
-    lengths = tl.sum(sample * stretched, 1)
-    weights = (lengths == tl.max(lengths)).to(tl.float32)
-    direction = tl.zeros([HEAD_DIM], tl.float32)
-    for _ in range(POWER_STEPS + 1):
-        direction = _unit(tl.sum(stretched * weights[:, None], 0))
-        weights = tl.sum(sample * direction[None, :], 1)
-    direction *= tl.rsqrt(tl.maximum(tl.sum(weights * weights) / SAMPLES, 1e-30))
+    starts = tl.arange(0, STARTS)
+    heights = (draw[:, None] == starts[None, :] * (SAMPLES // STARTS)).to(tl.float32)
+    for _ in tl.static_range(POWER_STEPS + 1):
+        heights = tl.dot(gram, heights.to(metric.dtype), input_precision=PRECISION)
+    for _ in tl.static_range(SIGN_STEPS):
+        heights = tl.dot(gram, tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), input_precision=PRECISION)
+    separation, best = tl.max(tl.sum(tl.abs(heights), 0), 0, return_indices=True)
+    directions = tl.dot(
+        tl.trans(stretched), tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), input_precision=PRECISION
+    )
+    direction = tl.sum(tl.where(starts[None, :] == best, directions, 0.0), 1)
+    direction *= SAMPLES / tl.maximum(separation * largest, 1e-30)
     place = head * tl.num_programs(0) + run
     tl.store(direction_ptr + place * HEAD_DIM + channels, direction)
     tl.store(centre_ptr + place, tl.sum(direction * mean))
@@ -135,9 +140,11 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
             *(*source, order, count, runs, metric, directions, centres),
             HEAD_DIM=head_dim,
             SAMPLES=SAMPLES,
+            STARTS=STARTS,
             POWER_STEPS=POWER_STEPS,
+            SIGN_STEPS=SIGN_STEPS,
             PRECISION=precision(metric.dtype),
-            num_warps=8,
+            num_warps=TUNE["directions"],
         )
         _measure_heights[len(run_of_tile), heads](
             *source, order, count, run_of_tile, len(runs), directions, centres, bins, HEAD_DIM=head_dim, num_warps=8

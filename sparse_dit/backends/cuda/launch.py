@@ -121,7 +121,7 @@ def _flash_options(query: Tensor) -> dict[str, int]:
         return {"QUERIES": 128, "KEYS": 64}
     if query.dtype == torch.float32:
         return {"QUERIES": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
-    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
+    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
 @functools.cache
