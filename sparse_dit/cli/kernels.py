@@ -1,0 +1,104 @@
+"""`sparse-dit kernels`: time attention alone, against the fastest dense kernel on the device."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from pathlib import Path
+
+from sparse_dit import parsing
+from sparse_dit.cli.measuring import announce, show
+from sparse_dit.config import BLOCK_SIZES, SparseConfig, parse_block_shape
+from sparse_dit.evaluate.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
+from sparse_dit.evaluate.request import Request
+
+_SPARSITIES = ("0", "0.3", "0.5", "0.7", "0.85", "0.9")
+_MASKS = {"full": (False,), "causal": (True,), "both": (False, True)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_list(flag: str, metavar: str, text: str) -> None:
+        parser.add_argument(flag, action="extend", nargs="+", metavar=metavar, help=text)
+
+    add_list("--shape", "SHAPE", f"HEADSxTOKENSxHEAD_DIM or {', '.join(PRESETS)} (default: wan-1.3b; small on a CPU)")
+    add_list("--sparsity", "SHARE", f"default: {' '.join(_SPARSITIES)}")
+    add_list("--block-shape", "QxK", "such as 128x512, or `all` for the 16 (default: the back end's best)")
+    add_list("--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods; flex on CUDA, tiles on a CPU)")
+    parser.add_argument("--attention", default="full", help="full, causal or both (default: full)")
+    parser.add_argument("--border", action="store_true", help="pin the first frame and the tail, as keys and queries")
+    parser.add_argument("--backend", default="auto", help="default: auto")
+    parser.add_argument("--device", help="cpu, mps, cuda or npu, or one card as in cuda:1 (default: the first found)")
+    parser.add_argument("--dtype", help="bfloat16, float16 or float32 (default: bfloat16; float32 on a CPU)")
+    parser.add_argument("--steps", metavar="N", help="average ordering over such a run (default: 50; 20 on a CPU)")
+    parser.add_argument("--repeats", metavar="N", default="3", help="samples for each median (default: 3)")
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help="default: a new folder under outputs/")
+
+
+def run(args: argparse.Namespace) -> int:
+    """1 if any case differs from masked attention."""
+    request = Request(device=args.device, dtype=args.dtype)
+
+    import torch
+
+    from sparse_dit.backends import check_installed
+    from sparse_dit.evaluate.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.evaluate.environment import environment
+    from sparse_dit.evaluate.kernels import report
+    from sparse_dit.evaluate.kernels.run import run_sweep
+
+    device = choose_device(request.device)
+    make_current(device)
+    sweep = _sweep(args, device.type)
+    check_installed(sweep.backend)
+    dtype = request.dtype or ("float32" if device.type == "cpu" else "bfloat16" if has_bfloat16(device) else "float16")
+    folder = _new_folder(args.output)
+    record = environment(device)
+    used = ("torch", "triton", "cudnn") if device.type == "cuda" else ("torch", "torch-npu")
+    versions = ", ".join(f"{name} {record['versions'][name]}" for name in used if record["versions"].get(name))
+    name = record["device_name"] + (f" ({record['cpu_threads']} threads)" if device.type == "cpu" else "")
+    heading = f"{name}, {versions}, {dtype}, random inputs; ordering averaged over a {sweep.steps}-step run"
+    conditions = {"device": name, "versions": versions, "dtype": dtype, "steps": sweep.steps, "border": sweep.border}
+
+    rows = []
+    for row in run_sweep(sweep, device, getattr(torch, dtype)):
+        rows.append(row)
+        report.save_figures(folder, rows, heading, conditions)
+        result = row.note if row.latency_ms is None else f"{row.latency_ms:.3f} ms"
+        announce(f"{row.shape} {row.name}{'' if row.sparsity is None else f' at {row.sparsity}'}: {result}")
+    report.save_plot(folder, rows, heading)
+    show(f"{heading}\n\n{report.table(rows)}\n\nThe table, a CSV and a plot are in {folder}")
+    return int(any(row.wrong for row in rows))
+
+
+def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
+    small = device_type in ("cpu", "mps")
+    default_parts = ["operator", "methods", *{"cuda": ["flex"], "cpu": ["tiles"]}.get(device_type, [])]
+    block_shapes: list[tuple[int, int] | None] = []
+    for text in args.block_shape or [None]:
+        every = [(rows, columns) for rows in BLOCK_SIZES for columns in BLOCK_SIZES]
+        block_shapes += every if str(text).lower() == "all" else [parse_block_shape(text)]
+    return Sweep(
+        shapes=tuple(dict.fromkeys(map(parse_shape, args.shape or ["small" if small else "wan-1.3b"]))),
+        block_shapes=tuple(dict.fromkeys(block_shapes)),
+        sparsities=tuple(SparseConfig(sparsity=text).sparsity for text in args.sparsity or _SPARSITIES),
+        causal=_MASKS[parsing.parse_choice("--attention", args.attention, list(_MASKS))],
+        parts=tuple(parsing.parse_choice("--parts", part, PARTS) for part in args.parts or default_parts),
+        border=args.border,
+        backend=SparseConfig(backend=args.backend).backend,
+        steps=_at_least(2, "--steps", args.steps or (20 if small else 50)),
+        repeats=_at_least(1, "--repeats", args.repeats),
+    )
+
+
+def _at_least(least: int, flag: str, value: object) -> int:
+    if (count := parsing.parse_count(flag, value)) < least:
+        raise ValueError(f"{flag} must be {least} or more, got {count}")
+    return count
+
+
+def _new_folder(named: Path | None) -> Path:
+    """The folder named, or else one that holds no earlier results."""
+    numbered = (Path("outputs") / ("kernels" if n == 1 else f"kernels-{n}") for n in itertools.count(1))
+    folder = named or next(path for path in numbered if not path.exists())
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

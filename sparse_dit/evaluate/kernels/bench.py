@@ -1,0 +1,95 @@
+"""One shape's inputs and dense baseline, and how anything is checked and timed against them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sparse_dit.backends.base import BlockShape
+from sparse_dit.backends.verification import Trial, expected_attention, relative_errors
+from sparse_dit.evaluate.dense import fastest_dense
+from sparse_dit.evaluate.kernels.shapes import Shape, Sweep
+from sparse_dit.evaluate.timing import measure, peak_memory
+
+SAMPLE_S = 0.25
+"""A GPU runs a short burst faster than it can sustain, so each sample keeps it busy this long."""
+CHECKED_QUERIES = 96
+TOLERANCE = 0.02
+"""Of each checked query's relative error. Rounding to bf16 gives about 0.004."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the results. A case that was not timed has a note and no figures."""
+
+    shape: str
+    causal: bool
+    name: str
+    implementation: str = ""
+    block_shape: str = ""
+    sparsity: float | None = None
+    achieved_sparsity: float | None = None
+    latency_ms: float | None = None
+    spread: float | None = None
+    speedup: float | None = None
+    tflops: float | None = None
+    """Of the query-key pairs computed exactly."""
+    peak_mb: float | None = None
+    """Beyond the inputs."""
+    error: float | None = None
+    note: str = ""
+
+    @property
+    def wrong(self) -> bool:
+        return self.error is not None and not self.error <= TOLERANCE
+
+
+class Bench:
+    def __init__(self, shape: Shape, causal: bool, sweep: Sweep, device: torch.device, dtype: torch.dtype) -> None:
+        self.shape, self.causal, self.sweep, self.device = shape, causal, sweep, device
+        generator = torch.Generator(device).manual_seed(0)
+        size = (1, shape.tokens, shape.heads, shape.head_dim)
+        # Token-major, as a model's projections leave them.
+        self.query, self.key, self.value = (
+            torch.randn(size, generator=generator, device=device, dtype=dtype).transpose(1, 2) for _ in range(3)
+        )
+        self._dense_ms: float | None = None
+        name, dense = fastest_dense(self.query, self.key, self.value, causal)
+        self.dense = self.timed(Row(str(shape), causal, "dense", name, achieved_sparsity=0.0), dense)
+        self._dense_ms = self.dense.latency_ms
+
+    def row(self, name: str, implementation: str, block_shape: BlockShape, sparsity: float) -> Row:
+        return Row(str(self.shape), self.causal, name, implementation, "{}x{}".format(*block_shape), sparsity)
+
+    def timed(self, row: Row, function: Callable[[], object], calls_within: int = 1, whole: bool = True) -> Row:
+        """The row with its figures, unless it failed its check. Only a `whole` attention call has a speed-up."""
+        if row.wrong:
+            return replace(row, note="WRONG: differs from masked attention, so it was not timed")
+        function()
+        with peak_memory(self.device) as memory:
+            once_s = measure(function, self.device, warmup=0, repeats=1).median_s
+        calls = min(math.ceil(SAMPLE_S / once_s), 1000)
+        timing = measure(function, self.device, warmup=0, repeats=self.sweep.repeats, calls=calls)
+        latency_ms = timing.median_s * 1000 / calls_within
+        peak_mb = (memory.peak_bytes - memory.start_bytes) / 1e6
+        row = replace(row, latency_ms=latency_ms, spread=timing.spread, peak_mb=peak_mb)
+        if row.achieved_sparsity is not None:
+            pairs = self.shape.heads * self.shape.tokens**2 * (1 - row.achieved_sparsity) / (2 if self.causal else 1)
+            row = replace(row, tflops=4 * pairs * self.shape.head_dim / latency_ms / 1e9)
+        return replace(row, speedup=(self._dense_ms or latency_ms) / latency_ms) if whole else row
+
+    def masked(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: BlockShape
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries spread over [heads, tokens, head_dim], and their float32 output and log-sum-exp on the CPU."""
+        probes = torch.linspace(0, query.shape[1] - 1, CHECKED_QUERIES).long()
+        trial = Trial(self.device, query.dtype, self.shape.head_dim, block_shape, self.causal)
+        query, key, value, mask = (x[None].cpu() for x in (query, key, value, mask))
+        output, lse = expected_attention(query, key, value, probes, mask, trial)
+        return probes, output[0], lse[0]
+
+
+def worst_error(output: Tensor, probes: Tensor, expected: Tensor) -> float:
+    return relative_errors(output[None], probes, expected[None]).max().item()
