@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     configs, request = _configs(args), with_a_prompt(flags.request_from(args))
+    configs = [flags.for_the_demo(config, request) for config in configs]
     prompts, seeds = _prompts(args, request), _seeds(args, request)
     min_psnr = None if args.min_psnr is None else _decibels(args.min_psnr)
     if args.output is not None and not args.output.strip():

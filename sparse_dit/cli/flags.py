@@ -49,6 +49,11 @@ def config_from(args: argparse.Namespace, skip: Collection[str] = ()) -> SparseC
     return config.replace(**_given(args, SparseConfig, skip))
 
 
+def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:
+    """The demo model is there to show sparse attention, so it goes sparse even where a GPU gains nothing by it."""
+    return config.replace(min_tokens=0) if request.model is None and config.min_tokens is None else config
+
+
 def request_from(args: argparse.Namespace, skip: Collection[str] = ()) -> Request:
     """The generation asked for: the flags, over the `generation` record of the `--config` file if it has one."""
     given = _given(args, Request, skip)

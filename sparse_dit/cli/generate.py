@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config, request, degree = flags.config_from(args), flags.request_from(args), _degree(args.ulysses)
+    config = flags.for_the_demo(config, request)
     check_prompts(request)
     if request.model is not None and request.prompt is None:
         raise ValueError(f"say what {request.model} should show with --prompt TEXT")

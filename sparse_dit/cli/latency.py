@@ -61,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--also-eager needs --compile; without it the run is eager already")
     modes = ("eager", "compiled") if args.also_eager else ("compiled" if args.compile else "eager",)
     blueprint = None if args.random_weights is None else _named_model(args, request)
+    config = flags.for_the_demo(config, request) if blueprint is None else config
     path = _results_path(args.output)
 
     from sparse_dit.evaluate.latency import Protocol, measure_latency
