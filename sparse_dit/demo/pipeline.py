@@ -20,8 +20,8 @@ from sparse_dit.demo.vocabulary import DEFAULT_PROMPT, VOCABULARY, WORDS, comple
 
 WEIGHTS = Path(__file__).parent / "weights"
 FRAMES, HEIGHT, WIDTH, PATCH = 16, 120, 156, 6
-# In pixel space the layout is settled while the clip is still over 90% noise, so the schedule lingers there.
-SHIFT = 5.0
+# Lower than in training: the model finds the layout in one step, and outlines gain from more steps at low noise.
+_SHIFT = 2.5
 _POSITION_FREQUENCIES = (1, 2, 3, 5, 8, 13)
 
 
@@ -76,7 +76,7 @@ class DemoPipeline(DiffusionPipeline):
             # diffusers would take the path for a hub id.
             raise FileNotFoundError(f"the demo model's weights are not in {folder}; scripts/train_demo.py makes them")
         transformer = WanTransformer3DModel.from_pretrained(folder, **options)
-        return cls(transformer, FlowMatchEulerDiscreteScheduler(shift=SHIFT))
+        return cls(transformer, FlowMatchEulerDiscreteScheduler(shift=_SHIFT))
 
     def check_inputs(self, num_frames: int, height: int, width: int, num_inference_steps: int) -> None:
         most = self.transformer.config.rope_max_seq_len

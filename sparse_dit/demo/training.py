@@ -18,7 +18,7 @@ from safetensors.torch import save
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparse_dit.demo.muon import Muon
-from sparse_dit.demo.pipeline import PATCH, SHIFT, DemoPipeline, embed_scenes, position_channel, predict_clean
+from sparse_dit.demo.pipeline import PATCH, DemoPipeline, embed_scenes, position_channel, predict_clean
 from sparse_dit.demo.scenes import random_scenes, render
 from sparse_dit.demo.vocabulary import WORDS
 from sparse_dit.files import write_atomic
@@ -40,6 +40,8 @@ _WARMUP_STEPS = 60
 _DECAY_SHARE = 0.6
 _EMPTY_PROMPT_SHARE = 0.07
 _PURE_NOISE_SHARE = 0.12
+# In pixel space the layout is settled while the clip is still over 90% noise, so training lingers there.
+_SHIFT = 5.0
 _BATCHES_PER_RENDER = 8
 _CHECKPOINT_SECONDS = 20
 _KERNELS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -143,12 +145,11 @@ def _batches(size: ClipSize, batch_size: int, device: torch.device) -> Iterator[
 
 
 def _loss(model: Any, positions: torch.Tensor, clips: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-    # Noise levels follow the sampler's schedule, spread evenly over the batch. Some are pure noise, where the model
-    # has only the prompt to go on.
+    # Noise levels are spread evenly over the batch. At pure noise the model has only the prompt to go on.
     count, device = len(clips), clips.device
     spread = (torch.arange(count, device=device) + torch.rand(count, device=device)) / count
     times = (spread / (1 - _PURE_NOISE_SHARE)).clamp(0.02, 1)
-    sigma = (SHIFT * times / (1 + (SHIFT - 1) * times)).view(-1, 1, 1, 1, 1)
+    sigma = (_SHIFT * times / (1 + (_SHIFT - 1) * times)).view(-1, 1, 1, 1, 1)
     noisy = torch.lerp(clips, torch.randn_like(clips), sigma)
     with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
         clean = predict_clean(model, noisy, positions, 1000 * sigma.flatten(), text)

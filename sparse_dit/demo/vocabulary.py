@@ -11,7 +11,7 @@ VOCABULARY = {
     "background": ("grass", "water", "sand", "clouds", "bricks"),
 }
 WORDS = tuple(word for words in VOCABULARY.values() for word in words)
-DEFAULT_PROMPT = "a red ball moving right over grass"
+DEFAULT_PROMPT = "a yellow star circling over water"
 
 _FILLER = frozenset(
     {"a", "an", "the", "and", "is", "to", "on", "in", "over", "across", "above", "through", "against", "of"}

@@ -46,7 +46,8 @@ def ulysses(pipe: Any, device: torch.device, degree: int) -> Iterator[None]:
     try:
         mesh = dist.device_mesh.init_device_mesh(device.type, (1, degree), mesh_dim_names=("ring", "ulysses"))
         takes_mesh = "mesh" in diffusers.ContextParallelConfig.__dataclass_fields__
-        for transformer in denoisers(pipe):
+        transformers: list[Any] = denoisers(pipe)
+        for transformer in transformers:
             config = diffusers.ContextParallelConfig(ulysses_degree=degree, **({"mesh": mesh} if takes_mesh else {}))
             with _one_accelerator() if device.type == "cpu" else nullcontext():
                 transformer.enable_parallelism(config=config)

@@ -73,7 +73,7 @@ def test_saved_paths_work_from_another_folder(models, monkeypatch):
 
 
 def test_a_run_with_no_sparse_call_says_so(capsys):
-    assert main(["generate", "--frames", "1", "--height", "12", "--width", "12", "--steps", "2"]) == 0
+    assert main(["generate", "--frames", "1", "--height", "12", "--width", "12", "--steps", "2", "--min-tokens=5"]) == 0
     assert "No call was sparse" in capsys.readouterr().out
 
 

@@ -9,7 +9,7 @@ def test_case_punctuation_order_and_synonyms_do_not_matter():
 
 
 def test_what_is_left_out_comes_from_the_default_prompt():
-    assert list(complete_prompt("a ring").values()) == ["red", "ring", "right", "grass"]
+    assert list(complete_prompt("a ring").values()) == ["yellow", "ring", "circling", "water"]
 
 
 @pytest.mark.parametrize(
