@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sparse_dit.methods.stages import Stages
 
 HEAD_SIZES = (64, 128)
-BREAK_EVEN_WORK = 12 * 128 * 12_288**2
+BREAK_EVEN_WORK = 12 * 128 * 16_384**2
 """Heads x head size x tokens squared."""
 
 

@@ -12,7 +12,6 @@ from sparse_dit.backends.cuda.tiles import TILE, kernel, precision, token_offset
 from sparse_dit.ordering.clusters import POWER_STEPS, SAMPLES, SIGN_STEPS, STARTS
 from sparse_dit.ordering.halving import levels, middle
 
-TUNE = {"directions": 8}
 BINS = tl.constexpr(256)
 
 
@@ -58,10 +57,9 @@ def _find_directions(
     for _ in tl.static_range(SIGN_STEPS):
         heights = tl.dot(gram, tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), input_precision=PRECISION)
     separation, best = tl.max(tl.sum(tl.abs(heights), 0), 0, return_indices=True)
-    directions = tl.dot(
-        tl.trans(stretched), tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), input_precision=PRECISION
-    )
-    direction = tl.sum(tl.where(starts[None, :] == best, directions, 0.0), 1)
+    # A sum, because as one more dot, of `stretched` transposed, Triton 3.6 computes it wrongly on Hopper.
+    signs = tl.sum(tl.where(starts[None, :] == best, tl.where(heights > 0, 1.0, -1.0), 0.0), 1)
+    direction = tl.sum(stretched.to(tl.float32) * signs[:, None], 0)
     direction *= SAMPLES / tl.maximum(separation * largest, 1e-30)
     place = head * tl.num_programs(0) + run
     tl.store(direction_ptr + place * HEAD_DIM + channels, direction)
@@ -144,7 +142,7 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
             POWER_STEPS=POWER_STEPS,
             SIGN_STEPS=SIGN_STEPS,
             PRECISION=precision(metric.dtype),
-            num_warps=TUNE["directions"],
+            num_warps=4,
         )
         _measure_heights[len(run_of_tile), heads](
             *source, order, count, run_of_tile, len(runs), directions, centres, bins, HEAD_DIM=head_dim, num_warps=8
@@ -159,7 +157,7 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
 
 
 @functools.lru_cache(maxsize=16)
-def _tree(count: int, block_size: int, leaf_size: int, device: torch.device) -> list[tuple[Tensor, Tensor]]:
+def _tree(count: int, block_size: int, leaf_size: int, device: torch.device) -> list[tuple[Tensor, ...]]:
     """For each level: the (start, middle, stop) of its runs, and the run that each tile of tokens belongs to."""
     tree = []
     for bounds in levels(count, block_size, leaf_size):

@@ -2,8 +2,8 @@
 
 The schedule is FlashAttention-3's (arXiv 2407.08608). One block stays on each multiprocessor. Its loader warp claims
 tiles of 128 queries, head after head so that a head's keys stay in L2, and streams their keys and values through rings
-of shared memory. Two warp groups take 64 of the queries each, and run a tile's softmax while the tensor cores
-multiply for the one before.
+of shared memory. Two warp groups take 64 of the queries each, so that one's softmax runs while the tensor cores
+multiply for the other.
 """
 
 from triton.experimental import gluon
@@ -127,29 +127,22 @@ def _softmax(logits, peak, scale):
 
 
 @gluon.jit
-def _step(query, state, rings, key_turn, value_turn, scale, bias, baton, PART: gl.constexpr, PINGPONG: gl.constexpr):
-    """The logits and softmax of one tile, overlapped with the product of the one before with its values."""
+def _step(query, state, rings, key_turn, value_turn, scale, bias):
+    """The logits and softmax of one tile, and the product of the one before with its values."""
     acc, packed, peak, mass = state
     weights = _unpack(packed, query, acc)
     _, key_ring, value_ring = rings
     LOGITS: gl.constexpr = peak.type.layout.parent
     key = _acquire(key_ring, key_turn)
-    if PINGPONG & 1:
-        mbarrier.wait(baton.index(PART), ((value_turn & 1) ^ 1) if PART == 0 else (value_turn & 1))
     blank = gl.zeros([HALF, TILE], gl.float32, LOGITS)
     logits = warpgroup_mma(query, key.permute((1, 0)), blank, use_acc=False, is_async=True)
     acc = warpgroup_mma(weights, _acquire(value_ring, value_turn), acc, is_async=True)
-    if PINGPONG & 1:
-        mbarrier.arrive(baton.index(1 - PART))
     logits = warpgroup_mma_wait(1, deps=[logits])
     _release(key_ring, key_turn)
     if bias is not None:
         logits += bias[None, :]
     fresh, peak, shrink = _softmax(logits, peak, scale)
     added = gl.sum(fresh, 1)
-    if PINGPONG & 2:
-        # This never waits. It ends the basic block, without which ptxas hoists the wait below above the softmax.
-        _acquire(value_ring, value_turn)
     acc, weights = warpgroup_mma_wait(0, deps=[acc, weights])
     _release(value_ring, value_turn)
     return (acc * _per_row(shrink, acc), _pack(fresh, query.dtype), peak, mass * shrink + added), shrink, added
@@ -157,7 +150,7 @@ def _step(query, state, rings, key_turn, value_turn, scale, bias, baton, PART: g
 
 @gluon.jit
 def _pack(weights, DTYPE: gl.constexpr):
-    """Pairs of weights rounded into one register each. LLVM would take 16-bit pairs apart to carry them round a loop."""
+    """Each pair of weights rounded into one register. LLVM would split 16-bit pairs to carry them round a loop."""
     rounded = weights.to(DTYPE)
     return gl.inline_asm_elementwise("mov.b32 $0, $2; mov.b32 $1, 0;", "=r,=r,r", [rounded], gl.int32, True, pack=2)
 
@@ -177,7 +170,6 @@ def _per_row(values, like):
 def _worker(
     rings,
     mailbox,
-    baton,
     items,
     sizes,
     lists,
@@ -186,7 +178,6 @@ def _worker(
     scale,
     PART: gl.constexpr,
     STAND_INS: gl.constexpr,
-    PINGPONG: gl.constexpr,
 ):
     query_ring, key_ring, value_ring = rings
     heads, _, query_tokens, key_tokens, causal, stand_in_tiles = sizes
@@ -219,7 +210,7 @@ def _worker(
         fresh, peak, shrink = _softmax(logits, gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, LOGITS)), scale_2)
         state = (gl.zeros([HALF, HEAD_DIM], gl.float32, OUTPUT), _pack(fresh, query.dtype), peak, gl.sum(fresh, 1))
         for _step_number in range(1, count):
-            state = _step(query, state, rings, key_turn, value_turn, scale_2, None, baton, PART, PINGPONG)[0]
+            state = _step(query, state, rings, key_turn, value_turn, scale_2, None)[0]
             key_turn, value_turn = key_turn + 1, value_turn + 1
 
         channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))
@@ -227,9 +218,7 @@ def _worker(
             skipped_mass = gl.zeros([HALF], gl.float32, gl.SliceLayout(1, LOGITS))
             for step in range(stand_in_tiles):
                 bias = gl.load(bias_ptr + (row * stand_in_tiles + step) * TILE + columns) * (1 / scale)
-                state, shrink, added = _step(
-                    query, state, rings, key_turn, value_turn, scale_2, bias, baton, PART, PINGPONG
-                )
+                state, shrink, added = _step(query, state, rings, key_turn, value_turn, scale_2, bias)
                 skipped_mass = skipped_mass * shrink + added
                 key_turn, value_turn = key_turn + 1, value_turn + 1
             # The slope follows the stand-ins' keys as one more tile.
@@ -244,11 +233,7 @@ def _worker(
         if STAND_INS:
             first_order += gl.load(shift_ptr + row * HEAD_DIM + channels)[None, :]
             acc += first_order * _per_row(skipped_mass, acc)
-        if PINGPONG & 1:
-            mbarrier.wait(baton.index(PART), ((value_turn & 1) ^ 1) if PART == 0 else (value_turn & 1))
         acc = warpgroup_mma(weights, _acquire(value_ring, value_turn), acc, is_async=True)
-        if PINGPONG & 1:
-            mbarrier.arrive(baton.index(1 - PART))
         stored = first_query + gl.arange(0, HALF, gl.SliceLayout(1, STORED))
         real = stored < query_tokens
         if STAND_INS:
@@ -315,14 +300,10 @@ def _hopper_attention(
     causal: gl.int32,
     scale,
     STAND_INS: gl.constexpr,
-    STAGES: gl.constexpr,
-    PINGPONG: gl.constexpr,
-    REGS: gl.constexpr,
 ):
     descriptors = (query_desc, key_desc, value_desc, stand_in_key_desc, stand_in_value_desc)
-    rings = (_ring(query_desc, 2, 1), _ring(key_desc, STAGES, STAGES), _ring(value_desc, STAGES, STAGES))
+    rings = (_ring(query_desc, 2, 1), _ring(key_desc, 2, 2), _ring(value_desc, 2, 2))
     mailbox = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    baton = _barriers(2, 1)
     sizes = (heads, group, query_tokens, key_tokens, causal, stand_in_tiles)
     lists = (tiles_ptr, counts_ptr, width, row_size)
     stand_ins = (bias_ptr, shift_ptr)
@@ -337,12 +318,12 @@ def _hopper_attention(
     )
     gl.warp_specialize(
         [
-            (_worker, (rings, mailbox, baton, items, sizes, lists, stand_ins, outputs, scale, 0, STAND_INS, PINGPONG)),
-            (_worker, (rings, mailbox, baton, items, sizes, lists, stand_ins, outputs, scale, 1, STAND_INS, PINGPONG)),
+            (_worker, (rings, mailbox, items, sizes, lists, stand_ins, outputs, scale, 0, STAND_INS)),
+            (_worker, (rings, mailbox, items, sizes, lists, stand_ins, outputs, scale, 1, STAND_INS)),
             (_loader, (descriptors, rings, mailbox, counter_ptr, items, sizes, lists, STAND_INS)),
         ],
         [4, 1],
-        [REGS, 504 - 2 * REGS],
+        [232, 40],
     )
 
 

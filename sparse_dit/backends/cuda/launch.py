@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,6 @@ from sparse_dit.backends.cuda import capability, interpreting
 from sparse_dit.backends.cuda.flash import flash_attention
 from sparse_dit.backends.cuda.tiles import TILE, TileLists, list_tiles, precision, vector_strides, vectorised
 from sparse_dit.blocks import count_blocks
-
-TUNE: dict[str, Any] = {"STAGES": 2, "PINGPONG": 3, "REGS": 232, "hopper": True}
 
 
 class StandInTiles(NamedTuple):
@@ -23,7 +21,7 @@ class StandInTiles(NamedTuple):
     value: Tensor
     bias: Tensor
     shift: Tensor
-    index: Tensor
+    targets: Tensor
     """Int32 [heads, queries]: the token of the output that each query's result goes to."""
 
 
@@ -76,7 +74,7 @@ def attend_tiles(
     extra = stand_ins or StandInTiles(key[0], value[0], lse, lse, lists.counts)
     shared = (
         *(extra.bias, extra.shift, extra.value.shape[1] // TILE.value),
-        *(output, lse, extra.index, extra.index.stride(0), *vector_strides(output)),
+        *(output, lse, extra.targets, extra.targets.stride(0), *vector_strides(output)),
         *(lists.tiles, lists.counts, lists.tiles.shape[-1], lists.row_size),
         *(heads, heads // key.shape[1], tokens, key.shape[2], int(causal), scale),
     )
@@ -91,10 +89,8 @@ def attend_tiles(
             items,
             *shared,
             STAND_INS=stand_ins is not None,
-            STAGES=TUNE["STAGES"],
-            PINGPONG=TUNE["PINGPONG"],
-            REGS=TUNE["REGS"],
             num_warps=4,
+            # The 65,536 registers over 12 warps; the roles then share them out unevenly.
             maxnreg=168,
         )
         return lse
@@ -112,7 +108,7 @@ def attend_tiles(
 
 
 def _suits_hopper(query: Tensor) -> bool:
-    return not interpreting() and query.dtype != torch.float32 and capability(query.device) == (9, 0) and TUNE["hopper"]
+    return not interpreting() and query.dtype != torch.float32 and capability(query.device) == (9, 0)
 
 
 def _flash_options(query: Tensor) -> dict[str, int]:

@@ -15,15 +15,6 @@ from sparse_dit.compensation import GROUP_SIZE, StandIns
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Plan
 
-TUNE = dict(
-    gather=dict(STEP=64, num_warps=2),
-    slope=dict(num_warps=8, num_stages=3),
-    slope_per_sm=1,
-    score=dict(ROWS=64, num_warps=4, num_stages=3),
-    shift=dict(ROWS=64, num_warps=4, num_stages=3),
-    shift_per_sm=2,
-)
-
 
 class Runs(NamedTuple):
     """Tokens in order, and the mean and variance of each run's channels."""
@@ -58,12 +49,15 @@ def make_plan(call: Call, query_index: Tensor, key_index: Tensor, free_rows: ran
     keys = _gather(call.key, key_index, GROUP_SIZE, groups + tile)
     values = _gather(call.value, key_index, GROUP_SIZE, groups)
     sizes = {"HEAD_DIM": head_dim, "GROUP": GROUP_SIZE, "PRECISION": precision(call.key.dtype)}
+    # Float32 tiles are twice the size, and must fit the same shared memory.
+    tile_rows, sizes["num_stages"] = (16, 1) if call.key.dtype == torch.float32 else (64, 3)
+    row_tiles = count_blocks(rows, tile_rows)
     free_groups = budget.free_keys.start // GROUP_SIZE, budget.free_keys.stop // GROUP_SIZE
 
     def buffer(*shape: int) -> Tensor:
         return torch.empty(heads, *shape, dtype=torch.float32, device=call.key.device)
 
-    slopes = buffer(max(TUNE["slope_per_sm"] * multiprocessors(call.key.device) // heads, 1), head_dim, head_dim)
+    slopes = buffer(max(2 * multiprocessors(call.key.device) // heads, 1), head_dim, head_dim)
     summaries.sum_slopes[slopes.shape[1], heads](
         keys.tokens,
         values.tokens,
@@ -73,19 +67,18 @@ def make_plan(call: Call, query_index: Tensor, key_index: Tensor, free_rows: ran
         tokens,
         *free_groups,
         **sizes,
-        **_options("slope", call),
+        num_warps=8,
     )
     largest = torch.finfo(call.key.dtype).max
     slope = slopes.sum(1).mul_(scale / (budget.free_keys.stop - budget.free_keys.start)).clamp_(-largest, largest)
     slope_tile = keys.mean[:, groups : groups + head_dim].mT.copy_(slope)
 
     log_mass, scores, bias = (buffer(rows, groups) for _ in range(3))
-    options = _options("score", call)
-    centroids.score_groups[count_blocks(rows, options["ROWS"]), groups // centroids.GROUPS_A_PROGRAM.value, heads](
+    centroids.score_groups[row_tiles, groups // centroids.GROUPS_A_PROGRAM.value, heads](
         *(queries.mean, queries.variance, keys.tokens, keys.mean, keys.variance, values.variance),
         *(log_mass, scores, bias, rows, tokens, groups, scale),
         **sizes,
-        **options,
+        ROWS=tile_rows,
     )
     groups_a_block = budget.block_shape[1] // GROUP_SIZE
     mask, lists = choose(scores, log_mass, groups_a_block, budget, free_rows)
@@ -94,25 +87,17 @@ def make_plan(call: Call, query_index: Tensor, key_index: Tensor, free_rows: ran
         mask.view(torch.uint8), log_mass, bias, share, budget.columns, groups_a_block, groups, num_warps=1
     )
 
-    options = _options("shift", call)
-    row_tiles = count_blocks(rows, options["ROWS"])
-    parts = max(TUNE["shift_per_sm"] * multiprocessors(call.key.device) // (heads * row_tiles), 1)
+    parts = max(4 * multiprocessors(call.key.device) // (heads * row_tiles), 1)
     missed = buffer(parts, rows, head_dim)
     centroids.shift_rows[row_tiles, parts, heads](
         *(queries.mean, keys.tokens, values.tokens, share, log_mass, missed, rows, tokens, groups, *free_groups, scale),
         **sizes,
-        **options,
+        ROWS=tile_rows,
     )
     shift = missed.sum(1).baddbmm_(queries.mean.float(), slope_tile.float(), alpha=-1)
     stand_ins = StandIns(keys.mean[:, :groups], values.mean, bias, shift, slope_tile)
     tiles = StandInTiles(keys.mean, values.mean, bias, shift, query_index)
     return FusedPlan(queries.tokens, keys.tokens, values.tokens, mask, stand_ins, lists, tiles, scale)
-
-
-def _options(name: str, call: Call) -> dict[str, int]:
-    if call.key.dtype == torch.float32:
-        return {"num_warps": 8, "num_stages": 1} if name == "slope" else {"ROWS": 16, "num_stages": 1}
-    return TUNE[name]
 
 
 def _gather(tokens: Tensor, index: Tensor, run_size: int, mean_rows: int) -> Runs:
@@ -126,7 +111,8 @@ def _gather(tokens: Tensor, index: Tensor, run_size: int, mean_rows: int) -> Run
     summaries.gather_runs[runs, heads](
         *(tokens, *vector_strides(tokens), index, index.stride(0), ordered, mean, mean_rows, variance, count, run_size),
         HEAD_DIM=head_dim,
-        **TUNE["gather"],
+        STEP=32,
+        num_warps=1,
     )
     return Runs(ordered, mean, variance)
 

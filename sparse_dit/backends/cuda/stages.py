@@ -1,4 +1,4 @@
-"""The stages of a sparse call, fused. Queries, keys and values are each gathered once, and the result lands in place."""
+"""The stages of a sparse call, fused. Each input is gathered once, and the result lands in place."""
 
 from dataclasses import replace
 

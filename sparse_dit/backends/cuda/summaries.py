@@ -21,7 +21,7 @@ def gather_runs(
     HEAD_DIM: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Copy a run (a row of queries, or a group of keys or values) into order, with its channels' means and variances."""
+    """Copy a run (a row of queries, or a group of keys or values) into order, with each channel's mean and variance."""
     run, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     first = run * run_size
     stop = tl.minimum(first + run_size, count)
