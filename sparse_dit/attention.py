@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sparse_dit import engine
@@ -42,19 +43,21 @@ def sparse_attention(
     Returns:
         The output, shaped as `query`.
     """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(sparse_attention)(query, key, value, grid, scale=scale, **settings)
     config = _config(settings, grid)
     query, key, value = checked_inputs(query, key, value)
     tokens = key.shape[2]
     layouts = [Layout(tokens, None if grid is None else _checked_grid(grid, query.shape[2], tokens))] * len(query)
     route = engine.resolve(query, config)
-    too_short = tokens < route.min_tokens
-    if too_short and config.min_tokens is None and config.sparsity > 0:
+    too_short, skips = tokens < route.min_tokens, config.sparsity > 0 or config.top_p is not None
+    if too_short and skips and config.min_tokens is None:
         warnings.warn(
             f"{tokens} tokens run dense: {route.backend.name} gains nothing below {route.min_tokens}. "
             "Pass min_tokens=0 to go sparse regardless",
             stacklevel=2,
         )
-    if too_short or config.sparsity == 0:
+    if too_short or not skips:
         return engine.attend_dense(query, key, value, layouts, route.backend, scale)
     return engine.attend(query, key, value, layouts, config, route, scale).output
 

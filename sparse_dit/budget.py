@@ -62,7 +62,8 @@ class Budget:
 
     @property
     def skips_nothing(self) -> bool:
-        return self.keep == len(self.free_columns) or _length(self.free_queries) == 0
+        spends_all = self.top_p is None and self.keep == len(self.free_columns)
+        return spends_all or not self.free_columns or not self.free_rows
 
     @property
     def pinned_pairs(self) -> int:

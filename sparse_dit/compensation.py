@@ -21,8 +21,8 @@ from sparse_dit.selection import select
 
 GROUP_SIZE = 64
 """Keys for each stand-in."""
-CHUNK_ELEMENTS = 1 << 23
-"""Bounds each float32 temporary that grows with the square of the length."""
+CPU_CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS = 1 << 20, 1 << 25
+"""Bound each float32 temporary that grows with the square of the length: a CPU wants it in its cache."""
 ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
 
@@ -61,12 +61,15 @@ def select_and_summarise(
     value_variance = (free_value.unflatten(1, (-1, GROUP_SIZE)) - mean_value[:, :, None]).square_().mean(2).sum(-1)
 
     free, groups_a_block = budget.free_columns, key_size // GROUP_SIZE
-    chunk_rows = max(CHUNK_ELEMENTS // (len(key) * key.shape[1]), 1)
+    chunk_rows = _chunk_rows(key, len(key) * key.shape[1])
     masks, biases, shifts = [], [], []
     for centre, centre_spread in zip(centroid.split(chunk_rows, 1), spread.split(chunk_rows, 1), strict=True):
         logits = (centre * scale) @ key.mT
         free_logits = logits[..., budget.free_keys].unflatten(-1, (-1, GROUP_SIZE))
-        log_mass = free_logits.logsumexp(-1)
+        peak = free_logits.amax(-1, keepdim=True)
+        weights = (free_logits - peak).exp_()
+        mass = weights.sum(-1, keepdim=True)
+        log_mass = (peak + mass.log())[..., 0]
         # A stand-in's error grows with its mass, with how far the row's deviations spread its logits (which also
         # raises that mass), and with how much its values differ.
         unrest = centre_spread @ key_variance.mT
@@ -80,7 +83,7 @@ def select_and_summarise(
         kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_a_block).flatten(2)
         share = torch.where(kept, ABSENT, log_mass).softmax(-1)
         # What the centroid gives each skipped key, less the even share of its group that the stand-in gives it.
-        missed = share[..., None] * ((free_logits - log_mass[..., None]).exp_() - 1 / GROUP_SIZE)
+        missed = weights.div_(mass).sub_(1 / GROUP_SIZE).mul_(share[..., None])
         masks.append(mask)
         biases.append(torch.where(kept, ABSENT, log_mass - (centre * scale) @ mean_key.mT))
         shifts.append(missed.flatten(2) @ free_value - centre @ slope)
@@ -91,7 +94,7 @@ def merge(query: Tensor, exact: Tensor, exact_lse: Tensor, stand_ins: StandIns, 
     """One softmax over the kept keys, given as their output and log-sum-exp, and the stand-ins of the rest."""
     heads, tokens, _ = query.shape
     mean_key, mean_value, slope = stand_ins.key.float() * scale, stand_ins.value.float(), stand_ins.slope.float()
-    chunk_rows = max(CHUNK_ELEMENTS // (heads * row_size * max(mean_key.shape[1:])), 1)
+    chunk_rows = _chunk_rows(query, heads * row_size * max(mean_key.shape[1:]))
     output = torch.empty_like(exact)
     for first in range(0, stand_ins.bias.shape[1], chunk_rows):
         rows = slice(first, first + chunk_rows)
@@ -107,6 +110,10 @@ def merge(query: Tensor, exact: Tensor, exact_lse: Tensor, stand_ins: StandIns, 
         skipped_share = torch.sigmoid((peak + mass.log())[:, :length] - exact_lse[:, span, None])
         output[:, span] = _saturate(torch.lerp(exact[:, span].float(), skipped[:, :length], skipped_share), exact.dtype)
     return output
+
+
+def _chunk_rows(like: Tensor, elements_a_row: int) -> int:
+    return max((CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else DEVICE_CHUNK_ELEMENTS) // elements_a_row, 1)
 
 
 def _saturate(output: Tensor, dtype: torch.dtype) -> Tensor:

@@ -57,7 +57,6 @@ def attend(
     route: Route,
     scale: float | None = None,
     orders: Sequence[OrderSlot] | None = None,
-    stages: Stages | None = None,
 ) -> Result:
     """Sparse attention over [batch, heads, tokens, head_dim], with a layout and an order slot for each sample.
 
@@ -66,14 +65,14 @@ def attend(
     heads = query.shape[1]
     output = _new_output(query, layouts)
     scale = checked_scale(scale, query)
-    stages = stages or route.backend.stages() or Stages()
+    stages = route.backend.stages() or Stages()
     kept: Tensor | int = 0
     total = 0
     with no_autocast(query):
         for sample, layout in enumerate(layouts):
             query_layout = _query_layout(query, layout)
             budget = make_budget(layout, query_layout.packed_tokens, config, route.block_shape)
-            if budget.overdrawn:
+            if budget.overdrawn and layout.grid is not None:
                 _warn_overdrawn(budget, config.sparsity)
             keys, values = repeat_heads(key[sample], heads), repeat_heads(value[sample], heads)
             call = Call(query[sample], keys, values, output[sample], query_layout, layout, budget, route.backend, scale)
@@ -130,6 +129,7 @@ def _warn_overdrawn(budget: Budget, sparsity: float) -> None:
     achieved = 1 - budget.kept_pairs / (budget.query_tokens * budget.key_tokens)
     warnings.warn(
         f"the pinned blocks alone exceed the budget of sparsity={sparsity}, so the sparsity achieved is "
-        f"{achieved:.2f}. Lower sink_frames, recent_frames or block_shape, or turn off dense_frame_rows",
+        f"{achieved:.2f} and no block is left to choose, which can spoil the clip. Lower sparsity, sink_frames, "
+        "recent_frames or block_shape, or turn off dense_frame_rows",
         stacklevel=2,
     )

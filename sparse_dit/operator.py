@@ -73,6 +73,10 @@ def block_sparse_attention(
     Returns:
         The output, shaped as `query`. A query that sees no key gives zeros, and a log-sum-exp of -inf.
     """
+    if torch.compiler.is_compiling():
+        # The choice of back end and its launches are host code, which there is nothing to gain by tracing.
+        eager = torch.compiler.disable(block_sparse_attention)
+        return eager(query, key, value, blocks, block_shape, scale, causal, return_lse=return_lse, backend=backend)
     query, key, value = checked_inputs(query, key, value)
     shape = parse_block_shape(block_shape)
     if shape is None:

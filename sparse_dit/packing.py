@@ -40,7 +40,10 @@ def _exact_tokens(layout: Layout, device: torch.device) -> Tensor:
 
 def take(tokens: Tensor, index: Tensor) -> Tensor:
     """`tokens[head, index[head]]` for every head. By `index_select`, since Ascend has no bf16 `gather`."""
-    return torch.stack([head.index_select(0, rows) for head, rows in zip(tokens, index, strict=True)])
+    taken = tokens.new_empty(*index.shape, tokens.shape[-1])
+    for head, rows, target in zip(tokens, index, taken, strict=True):
+        torch.index_select(head, 0, rows, out=target)
+    return taken
 
 
 def invert(order: Tensor) -> Tensor:

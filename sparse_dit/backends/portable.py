@@ -1,6 +1,7 @@
 """The `torch` back end: gather the kept key blocks of a few rows at a time, and attend to them densely."""
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sparse_dit.blocks import split_blocks, to_sabi
 # Gathered keys per tile. A CPU wants them in its cache; an accelerator wants few launches.
 CPU_TILE_KEYS = 12_288
 DEVICE_TILE_KEYS = 262_144
+LOG2_E = math.log2(math.e)
 
 
 class PortableBackend(Backend):
@@ -32,7 +34,7 @@ class PortableBackend(Backend):
         return_lse: bool = False,
         width: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        batch, heads, tokens, _ = query.shape
+        batch, heads, tokens, head_dim = query.shape
         query_size, key_size = block_shape
         rows, key_blocks = mask.shape[2:]
         device, on_cpu = query.device, query.device.type == "cpu"
@@ -40,23 +42,19 @@ class PortableBackend(Backend):
             row_stops = torch.arange(1, rows + 1, device=device) * query_size
             mask = mask & (torch.arange(key_blocks, device=device) * key_size < row_stops[:, None])
         counts = mask.sum(-1)
-        width = width or int(counts.max())
+        width = width or max(int(counts.max()), 1)
         sabi = to_sabi(mask, width).long()
+        tile_rows = min(self._tile_rows(width * key_size * query_size, on_cpu), rows)
+        tiles = Tiles(query, tile_rows * width * key_size, query_size, scale)
 
-        tile_keys = self.tile_keys or (CPU_TILE_KEYS if on_cpu else DEVICE_TILE_KEYS)
-        # A CPU spreads a tile's rows over its threads, so it needs one for each.
-        tile_rows = max(tile_keys * 128 // (max(width, 1) * key_size * query_size), 1)
-        if on_cpu and self.tile_keys is None:
-            threads = torch.get_num_threads()
-            tile_rows = max(tile_rows // threads, 1) * threads
-
-        output = query.new_zeros(batch, heads, rows, query_size, value.shape[-1])
-        lse = torch.full((batch, heads, rows, query_size), -torch.inf, device=device)
+        output = query.new_empty(batch, heads, rows, query_size, head_dim)
+        lse = torch.empty(output.shape[:-1], dtype=torch.float32, device=device)
         ragged = key.shape[2] % key_size != 0
         for sample, head in itertools.product(range(batch), range(heads)):
             queries = split_blocks(query[sample, head], query_size)
             keys, values = (
-                split_blocks(x[sample, head // (heads // key.shape[1])], key_size).contiguous() for x in (key, value)
+                split_blocks(x[sample, head // (heads // key.shape[1])].to(tiles.dtype), key_size).contiguous()
+                for x in (key, value)
             )
             # Only a CPU reads the counts for free. Elsewhere every tile has the full width, and a bias.
             kept = counts[sample, head].tolist() if on_cpu else None
@@ -68,10 +66,9 @@ class PortableBackend(Backend):
                 columns = sabi[sample, head, tile, :tile_width]
                 bias = None
                 if causal or ragged or kept is None or min(kept[tile]) < tile_width:
-                    bias = _bias(columns, start, key.shape[2], block_shape, causal, query.dtype)
-                picked = columns.clamp(min=0).flatten()
-                gathered = (x.index_select(0, picked).view(len(columns), -1, x.shape[-1]) for x in (keys, values))
-                output[sample, head, tile], lse[sample, head, tile] = attend_tile(queries[tile], *gathered, bias, scale)
+                    bias = _bias(columns, start, key.shape[2], block_shape, causal, tiles.dtype)
+                results = tiles.attend(queries[tile], keys, values, columns.clamp(min=0), bias)
+                output[sample, head, tile], lse[sample, head, tile] = results
 
         output, lse = output.flatten(2, 3)[:, :, :tokens], lse.flatten(2, 3)[:, :, :tokens]
         empty = counts == 0
@@ -83,6 +80,54 @@ class PortableBackend(Backend):
             empty = empty[:, :, row] | (causal & (position < first_key[:, :, row]))
             output, lse = torch.where(empty[..., None], 0.0, output), torch.where(empty, -torch.inf, lse)
         return output, lse if return_lse else None
+
+    def _tile_rows(self, row_pairs: int, on_cpu: bool) -> int:
+        rows = max((self.tile_keys or (CPU_TILE_KEYS if on_cpu else DEVICE_TILE_KEYS)) * 128 // row_pairs, 1)
+        if on_cpu and self.tile_keys is None:
+            # A CPU spreads a tile's rows over its threads, so it needs one for each.
+            threads = torch.get_num_threads()
+            return max(rows // threads, 1) * threads
+        return rows
+
+
+class Tiles:
+    """Dense attention for one tile after another, in buffers made once: fresh pages cost a CPU more than the copy."""
+
+    def __init__(self, query: Tensor, most_keys: int, query_size: int, scale: float) -> None:
+        # Only SDPA's own kernel puts a CPU's half-precision units to use. In float32, plain products beat it.
+        self.fused = query.device.type == "cpu" and query.dtype != torch.float32
+        self.dtype, self.scale = query.dtype if self.fused else torch.float32, scale
+        self._gathered = query.new_empty((2 if self.fused else 1, most_keys, query.shape[-1]), dtype=self.dtype)
+        self._logits = query.new_empty(0 if self.fused else most_keys * query_size, dtype=torch.float32)
+
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, columns: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Output and log-sum-exp of [rows, queries, dim] over `columns` of [blocks, size, dim]; NaN for no key."""
+        if self.fused:
+            # The kernel behind SDPA, which has the log-sum-exp that SDPA throws away.
+            output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                query.contiguous()[None],
+                self._gather(keys, columns, 0)[None],
+                self._gather(values, columns, 1)[None],
+                attn_mask=None if bias is None else bias[None],
+                scale=self.scale,
+            )
+            return output[0], lse[0]
+        key = self._gather(keys, columns, 0)
+        logits = self._logits[: key.shape[:2].numel() * query.shape[1]].view(*key.shape[:2], -1)
+        torch.bmm(key, (query.float() * (self.scale * LOG2_E)).mT, out=logits)
+        if bias is not None:
+            logits += bias.mT
+        peak = logits.amax(1)
+        mass = logits.sub_(peak[:, None]).exp2_().sum(1)
+        # The values take the keys' place, which is still in the cache.
+        output = logits.mT @ self._gather(values, columns, 0)
+        return output.div_(mass[..., None]), (peak + mass.log2()) / LOG2_E
+
+    def _gather(self, blocks: Tensor, columns: Tensor, buffer: int) -> Tensor:
+        target = self._gathered[buffer, : columns.numel() * blocks.shape[1]].view(-1, *blocks.shape[1:])
+        return torch.index_select(blocks, 0, columns.flatten(), out=target).view(len(columns), -1, blocks.shape[2])
 
 
 def _bias(
@@ -97,19 +142,3 @@ def _bias(
         query_index = torch.arange(first_row * query_size, (first_row + len(columns)) * query_size, device=device)
         allowed = allowed & (key_index <= query_index.view(-1, query_size, 1))
     return torch.where(allowed, 0.0, -torch.inf).to(dtype)
-
-
-def attend_tile(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """Dense attention and its log-sum-exp over [rows, tokens, dim]. A query that sees no key is left undefined."""
-    if query.device.type == "cpu" and query.shape[-1] == value.shape[-1]:
-        # The kernel behind SDPA on a CPU, which has the log-sum-exp that SDPA throws away. It assumes unit strides.
-        query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            query[None], key[None], value[None], attn_mask=None if bias is None else bias[None], scale=scale
-        )
-        return output[0], lse[0]
-    logits = (query.float() * scale) @ key.float().mT
-    if bias is not None:
-        logits += bias
-    lse = logits.logsumexp(-1)
-    return logits.sub_(lse[..., None]).exp_() @ value.float(), lse

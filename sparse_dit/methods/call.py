@@ -10,7 +10,7 @@ from sparse_dit.budget import Budget
 from sparse_dit.layout import Layout
 from sparse_dit.packing import unpack
 
-HEAD_CHUNK_TOKENS = 1 << 18
+CPU_CHUNK_TOKENS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,9 @@ class Call:
     backend: Backend
     scale: float
 
-    def head_chunks(self, tokens: int = HEAD_CHUNK_TOKENS) -> Iterator[tuple[slice, "Call"]]:
+    def head_chunks(self, tokens: int) -> Iterator[tuple[slice, "Call"]]:
         """The call a few heads at a time, which bounds the copies and float32 temporaries made of it."""
+        tokens = min(tokens, CPU_CHUNK_TOKENS) if self.query.device.type == "cpu" else tokens
         step = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
         for first in range(0, len(self.query), step):
             heads = slice(first, first + step)

@@ -36,15 +36,15 @@ def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Ord
 
 
 @functools.lru_cache(maxsize=8)
-def _probes(start: int, stop: int, device: torch.device) -> Tensor:
-    return (start + spread_evenly(PROBES, stop - start, torch.device("cpu"))).to(device, non_blocking=True)
+def _probes(count: int, start: int, stop: int, device: torch.device) -> Tensor:
+    return (start + spread_evenly(count, stop - start, torch.device("cpu"))).to(device, non_blocking=True)
 
 
 def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     """[candidates, heads]: the squared error of the probes' outputs."""
     row_size, free, layout = call.budget.block_shape[0], call.budget.free_queries, call.query_layout
     device = call.query.device
-    positions = _probes(free.start, free.stop, device)
+    positions = _probes(PROBES, free.start, free.stop, device)
     probes = positions + layout.video_start
     key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
     dense = call.backend.dense(call.query.index_select(1, probes)[None], key[None], value[None], call.scale)[0].float()

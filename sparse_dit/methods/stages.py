@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.compensation import ABSENT, StandIns, merge, select_and_summarise
-from sparse_dit.methods.call import HEAD_CHUNK_TOKENS, Call
+from sparse_dit.methods.call import Call
 from sparse_dit.methods.pooled import attend_pooled
 from sparse_dit.ordering import Order
 from sparse_dit.ordering.clusters import cluster_order
@@ -28,7 +28,7 @@ class Plan:
 class Stages:
     """`pooled` and `execute` fill `call.output`, and return the query-key pairs that they computed."""
 
-    chunk_tokens = HEAD_CHUNK_TOKENS
+    chunk_tokens = 1 << 18
     """Heads x tokens that go through the stages at once."""
 
     def pooled(self, call: Call) -> Tensor | int:

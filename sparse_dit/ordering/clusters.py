@@ -63,9 +63,10 @@ def _direction(sample: Tensor, metric: Tensor) -> Tensor:
     Power iteration on the sample's Gram matrix finds the direction of most variance, with no factor of the metric.
     Iterating on signs then turns it towards the line between the halves' means, as 2-means would.
     """
-    sample = _unit(sample - sample.mean(2, keepdim=True))
+    sample = sample.sub_(sample.mean(2, keepdim=True))
     stretched = (sample.flatten(1, 2) @ metric).view_as(sample)
-    gram = _unit(stretched @ sample.mT)
+    gram = stretched @ sample.mT
+    gram /= gram.diagonal(dim1=-2, dim2=-1).amax(-1).clamp(min=1e-30)[..., None, None]
     heights = gram[..., :: max(gram.shape[-1] // STARTS, 1)]
     for _ in range(POWER_STEPS):
         heights = gram @ heights
