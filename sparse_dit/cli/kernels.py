@@ -13,6 +13,7 @@ from sparse_dit.evaluate.kernels.shapes import PARTS, PRESETS, Sweep, parse_shap
 from sparse_dit.evaluate.request import Request
 
 _SPARSITIES = ("0", "0.3", "0.5", "0.7", "0.85", "0.9")
+_FEWER_SPARSITIES = ("0", "0.7", "0.9")
 _MASKS = {"full": (False,), "causal": (True,), "both": (False, True)}
 
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="extend", nargs="+", metavar=metavar, help=text)
 
     add_list("--shape", "SHAPE", f"HEADSxTOKENSxHEAD_DIM or {', '.join(PRESETS)} (default: wan-1.3b; small on a CPU)")
-    add_list("--sparsity", "SHARE", f"default: {' '.join(_SPARSITIES)}")
+    add_list("--sparsity", "SHARE", f"default: {' '.join(_SPARSITIES)}; on a CPU {' '.join(_FEWER_SPARSITIES)}")
     add_list("--block-shape", "QxK", "such as 128x512, or `all` for the 16 (default: the back end's best)")
     add_list("--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods; flex on CUDA, tiles on a CPU)")
     parser.add_argument("--attention", default="full", help="full, causal or both (default: full)")
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
 def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
     small = device_type in ("cpu", "mps")
     default_parts = ["operator", "methods", *{"cuda": ["flex"], "cpu": ["tiles"]}.get(device_type, [])]
+    sparsities = args.sparsity or (_FEWER_SPARSITIES if small else _SPARSITIES)
     block_shapes: list[tuple[int, int] | None] = []
     for text in args.block_shape or [None]:
         every = [(rows, columns) for rows in BLOCK_SIZES for columns in BLOCK_SIZES]
@@ -80,7 +82,7 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
     return Sweep(
         shapes=tuple(dict.fromkeys(map(parse_shape, args.shape or ["small" if small else "wan-1.3b"]))),
         block_shapes=tuple(dict.fromkeys(block_shapes)),
-        sparsities=tuple(SparseConfig(sparsity=text).sparsity for text in args.sparsity or _SPARSITIES),
+        sparsities=tuple(SparseConfig().replace(sparsity=text).sparsity for text in sparsities),
         causal=_MASKS[parsing.parse_choice("--attention", args.attention, list(_MASKS))],
         parts=tuple(parsing.parse_choice("--parts", part, PARTS) for part in args.parts or default_parts),
         border=args.border,

@@ -15,16 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sparse_dit.backends import dense_backend
+from sparse_dit.evaluate.dense import CUDA_KERNELS
 from sparse_dit.evaluate.stacks import first_blocks
 from sparse_dit.evaluate.timing import measure
 from sparse_dit.integration.attachment import denoisers
 from sparse_dit.operator import checked_scale
 
-_CUDA_KERNELS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-}
 _DEFAULT = "torch default"
 # Enough query rows to fill a large GPU many times over; all of them would take a second per trial at 720p.
 _TRIAL_QUERIES = 8192
@@ -164,7 +160,7 @@ def _sustained(function: Callable[[], object], device: torch.device) -> float:
 
 def _try_kernels(call: Call) -> dict[str, float]:
     trials_s = {_DEFAULT: measure(call, call.query.device, repeats=3).median_s}
-    for name, kernel in _CUDA_KERNELS.items():
+    for name, kernel in CUDA_KERNELS.items():
         # A kernel that cannot take the call says why in warnings, and then raises.
         with sdpa_kernel(kernel), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -178,5 +174,5 @@ def _try_kernels(call: Call) -> dict[str, float]:
 def _prefer(kernel: str) -> AbstractContextManager[Any]:
     if kernel == _DEFAULT:
         return nullcontext()
-    others = [backend for name, backend in _CUDA_KERNELS.items() if name != kernel]
-    return sdpa_kernel([_CUDA_KERNELS[kernel], *others, SDPBackend.MATH], set_priority=True)
+    others = [backend for name, backend in CUDA_KERNELS.items() if name != kernel]
+    return sdpa_kernel([CUDA_KERNELS[kernel], *others, SDPBackend.MATH], set_priority=True)

@@ -1,6 +1,7 @@
 """One shape's inputs and dense baseline, and how anything is checked and timed against them."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from sparse_dit.backends.base import BlockShape
 from sparse_dit.backends.verification import Trial, expected_attention, relative_errors
 from sparse_dit.evaluate.dense import fastest_dense
 from sparse_dit.evaluate.kernels.shapes import Shape, Sweep
-from sparse_dit.evaluate.timing import measure, peak_memory
+from sparse_dit.evaluate.timing import Timing, measure, peak_memory
 
 SAMPLE_S = 0.25
 """A GPU runs a short burst faster than it can sustain, so each sample keeps it busy this long."""
@@ -55,30 +56,37 @@ class Bench:
         self.query, self.key, self.value = (
             torch.randn(size, generator=generator, device=device, dtype=dtype).transpose(1, 2) for _ in range(3)
         )
-        self._dense_ms: float | None = None
-        name, dense = fastest_dense(self.query, self.key, self.value, causal)
-        self.dense = self.timed(Row(str(shape), causal, "dense", name, achieved_sparsity=0.0), dense)
-        self._dense_ms = self.dense.latency_ms
+        name, self._dense = fastest_dense(self.query, self.key, self.value, causal)
+        row = Row(str(shape), causal, "dense", name, achieved_sparsity=0.0, speedup=1.0)
+        self.dense: Row = self.timed(row, self._dense, whole=False)
 
     def row(self, name: str, implementation: str, block_shape: BlockShape, sparsity: float) -> Row:
         return Row(str(self.shape), self.causal, name, implementation, "{}x{}".format(*block_shape), sparsity)
 
     def timed(self, row: Row, function: Callable[[], object], calls_within: int = 1, whole: bool = True) -> Row:
-        """The row with its figures, unless it failed its check. Only a `whole` attention call has a speed-up."""
+        """The row with its figures, unless it failed its check, which also warmed `function` up.
+
+        A `whole` attention call gets a speed-up. Its samples alternate with dense ones, since a machine's pace drifts.
+        """
         if row.wrong:
             return replace(row, note="WRONG: differs from masked attention, so it was not timed")
-        function()
         with peak_memory(self.device) as memory:
             once_s = measure(function, self.device, warmup=0, repeats=1).median_s
-        calls = min(math.ceil(SAMPLE_S / once_s), 1000)
-        timing = measure(function, self.device, warmup=0, repeats=self.sweep.repeats, calls=calls)
-        latency_ms = timing.median_s * 1000 / calls_within
-        peak_mb = (memory.peak_bytes - memory.start_bytes) / 1e6
-        row = replace(row, latency_ms=latency_ms, spread=timing.spread, peak_mb=peak_mb)
+        samples_ms, speedups = [], []
+        for _ in range(self.sweep.repeats):
+            samples_ms.append(self._sample_ms(function, once_s) / calls_within)
+            if whole and self.dense.latency_ms:
+                speedups.append(self._sample_ms(self._dense, self.dense.latency_ms / 1000) / samples_ms[-1])
+        latency_ms, peak_mb = statistics.median(samples_ms), (memory.peak_bytes - memory.start_bytes) / 1e6
+        row = replace(row, latency_ms=latency_ms, spread=Timing(tuple(samples_ms)).spread, peak_mb=peak_mb)
         if row.achieved_sparsity is not None:
             pairs = self.shape.heads * self.shape.tokens**2 * (1 - row.achieved_sparsity) / (2 if self.causal else 1)
             row = replace(row, tflops=4 * pairs * self.shape.head_dim / latency_ms / 1e9)
-        return replace(row, speedup=(self._dense_ms or latency_ms) / latency_ms) if whole else row
+        return replace(row, speedup=statistics.median(speedups)) if speedups else row
+
+    def _sample_ms(self, function: Callable[[], object], once_s: float) -> float:
+        calls = min(math.ceil(SAMPLE_S / once_s), 1000)
+        return 1000 * measure(function, self.device, warmup=0, repeats=1, calls=calls).median_s
 
     def masked(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: BlockShape

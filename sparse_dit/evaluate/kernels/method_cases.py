@@ -26,8 +26,8 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
     config = config.replace(dense_frame_rows=sweep.border)
     try:
         route = engine.resolve(bench.query, config)
-    except ValueError as error:
-        yield replace(bench.row("clustered", sweep.backend, block_shape or (128, 128), sparsity), note=str(error))
+    except ValueError as refusal:
+        yield replace(bench.row("clustered", sweep.backend, block_shape or (128, 128), sparsity), note=str(refusal))
         return
     budget = make_budget(layout, layout.tokens, config, route.block_shape)
     achieved = 1 - budget.kept_pairs / layout.tokens**2

@@ -17,15 +17,16 @@ from sparse_dit.evaluate.kernels.bench import Bench, Row, worst_error
 from sparse_dit.layout import Border
 from sparse_dit.operator import block_sparse_attention
 
-TILE_KEYS = (3072, 12_288, 49_152, 196_608)
+TILE_KEYS = (4096, 16_384, 65_536)
 NAIVE_ELEMENTS = 1 << 29
 
 
 def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -> Iterator[Row]:
     sweep, inputs = bench.sweep, (bench.query, bench.key, bench.value)
-    backend = backends.load("torch" if sweep.backend == "auto" else sweep.backend)
     if sweep.backend == "auto":
         backend, _ = backends.choose("auto", bench.query, block_shape, bench.causal)
+    else:
+        backend = backends.load(sweep.backend)
     block_shape = block_shape or backend.block_shape
     base = bench.row("operator", backend.name, block_shape, sparsity)
     if reason := backend.refusal(bench.query, block_shape, bench.causal):
@@ -41,7 +42,9 @@ def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float)
         return
     mask = _random_mask(pairs, pinned, sparsity, bench.shape.heads)
     base = replace(base, achieved_sparsity=1 - (mask.float().mean(0) * pairs).sum().item() / pairs.sum().item())
-    probes, expected, _ = bench.masked(*(x[0, -1:] for x in inputs), mask[-1:], block_shape)
+    probes, expected, _ = bench.masked(
+        bench.query[0, -1:], bench.key[0, -1:], bench.value[0, -1:], mask[-1:], block_shape
+    )
     mask = mask[None].to(bench.device)
 
     def checked(row: Row, attend: Callable[[], Tensor]) -> Row:
