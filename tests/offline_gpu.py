@@ -1,6 +1,12 @@
-"""A stand-in for an NVIDIA GPU that compiles kernels and runs nothing. Import it before Triton."""
+"""A stand-in for an NVIDIA GPU that compiles the kernels and runs nothing.
 
+`python offline_gpu.py 90 bfloat16 128` makes every kind of call at several lengths, and prints what was compiled.
+"""
+
+import json
 import os
+import sys
+import types
 
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -9,28 +15,24 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-
-class Driver:
-    def __init__(self, arch):
-        self.arch = arch
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.arch, 32)
-
-    def get_current_device(self):
-        return self.arch
-
-    def get_current_stream(self, device):
-        return 0
+from sparse_dit import SparseConfig, backends
+from sparse_dit.backends.cuda import launch
+from sparse_dit.budget import make_budget
+from sparse_dit.layout import Layout
+from sparse_dit.methods.call import Call
+from sparse_dit.ordering import Order
 
 
 def install(arch):
-    """From here on a launch on CPU tensors only compiles, for `arch`. Returns {hash: kernel}, which fills as it does."""
-    from sparse_dit.backends.cuda import launch
-
-    triton.runtime.driver.set_active(Driver(arch))
+    """From here on, a launch only compiles. Returns the compiled kernels by hash, filled as they come."""
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
     launch.capability = lambda device: divmod(arch, 10)
-    torch.cuda.get_device_properties = lambda device: type("Properties", (), {"multi_processor_count": 132})
+    torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(multi_processor_count=132)
     compiled = {}
 
     def compile_only(self, grid):
@@ -42,3 +44,28 @@ def install(arch):
 
     JITFunction.__getitem__ = compile_only
     return compiled
+
+
+def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **settings):
+    backend = backends.load("triton")
+    stages = backend.stages()
+    tokens = torch.zeros(layout.tokens, heads, head_dim, dtype=dtype).transpose(0, 1)
+    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape)
+    call = Call(tokens, tokens, tokens, tokens.clone(), layout, layout, budget, backend, 0.1)
+    stages.cluster(tokens, torch.eye(head_dim).repeat(heads, 1, 1), block_shape[1], 64)
+    order = torch.arange(layout.video_tokens, dtype=torch.int32).repeat(heads + 1, 1)[1:]
+    stages.execute(call, Order(order, order), stages.plan(call, Order(order, order)))
+    stages.pooled(call)
+    mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
+    backend.attend(tokens[None], tokens[None], tokens[None], mask, block_shape, 0.1, causal=heads == 1)
+
+
+if __name__ == "__main__":
+    kernels = install(int(sys.argv[1]))
+    kind = getattr(torch, sys.argv[2]), int(sys.argv[3])
+    call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
+    first = len(kernels)
+    call_everything(*kind, 1, Layout(300_001), (256, 512), top_p=0.9)
+    call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
+    shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
+    print(json.dumps({"shared_bytes": shared, "compiled_later": len(kernels) - first}))

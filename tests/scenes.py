@@ -21,6 +21,16 @@ def local(tokens, heads=2, head_dim=64, seed=0):
     return position + 0.5 * noise[1, :, :, :tokens], position + 0.5 * noise[2, :, :, :tokens], noise[3, :, :, :tokens]
 
 
+def rotary(grid, heads, head_dim, seed=0):
+    """[heads, tokens, head_dim] of little but position, as a rotary embedding leaves a constant vector."""
+    generator = torch.Generator().manual_seed(seed)
+    position = torch.cartesian_prod(*map(torch.arange, grid)).float()
+    pairs = torch.arange(head_dim // 2)
+    angles = position[:, pairs % 3] * 0.7 ** (pairs // 3)
+    tokens = torch.cat([angles.sin(), angles.cos()], dim=-1) * torch.rand(heads, 1, head_dim, generator=generator) * 3
+    return tokens + 0.1 * torch.randn(tokens.shape, generator=generator)
+
+
 def error_of(output, query, key, value):
     """The relative error against dense attention."""
     dense = scaled_dot_product_attention(query.float(), key.float(), value.float(), enable_gqa=True)

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
-from scenes import clumped, error_of, local
+from scenes import clumped, error_of, local, rotary
 
-from sparse_dit import SparseConfig, engine, sparse_attention
+from sparse_dit import SparseConfig, backends, engine, sparse_attention
+from sparse_dit.budget import make_budget
 from sparse_dit.layout import Layout
+from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Stages
-from sparse_dit.ordering import OrderSlot
+from sparse_dit.ordering import Order, OrderSlot
 from sparse_dit.ordering.clusters import metric_of
+from sparse_dit.packing import take
 
 pytest.importorskip("triton")
 
@@ -22,6 +25,7 @@ CASES = {
     "top_p": (Layout(1280, (10, 8, 16)), {"sparsity": 0.2, "top_p": 0.5}),
     "top_p met by the pins": (Layout(1280, (10, 8, 16)), {"sparsity": 0.2, "top_p": 0.01}),
     "top_p with no pins": (Layout(1280), {"top_p": 0.01}),
+    "top_p with no cap": (Layout(520), {"sparsity": 0, "top_p": 0.999}),
     "large blocks": (Layout(1700), {"sparsity": 0.5, "block_shape": (256, 512)}),
 }
 
@@ -29,6 +33,13 @@ CASES = {
 def attend(inputs, layout, backend, slot=None, scale=None, **settings):
     config = SparseConfig(backend=backend, **settings)
     return engine.attend(*inputs, [layout], config, engine.resolve(inputs[0], config), scale, [slot or OrderSlot()])
+
+
+@pytest.fixture
+def few_probes(monkeypatch):
+    """The interpreter takes a second for each row that a probe falls in."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr("sparse_dit.methods.probing.PROBES", 4)
 
 
 def on_device(inputs, dtype=torch.float32):
@@ -39,11 +50,11 @@ def on_device(inputs, dtype=torch.float32):
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_order_gives_the_same_result(case, method):
     layout, settings = CASES[case]
-    inputs, slot = on_device(clumped(layout.tokens)), OrderSlot()
+    inputs, slot = on_device(clumped(layout.tokens, heads=2 if case == "video" else 1)), OrderSlot()
     plain = attend(inputs, layout, "reference", slot, method=method, **settings)
     fused = attend(inputs, layout, "triton", slot, method=method, **settings)
     torch.testing.assert_close(fused.output, plain.output, atol=1e-4, rtol=1e-4)
-    assert fused.kept_pairs == plain.kept_pairs < plain.total_pairs
+    assert fused.kept_pairs == plain.kept_pairs
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -51,7 +62,7 @@ def test_the_same_order_gives_the_same_result(case, method):
 def test_half_precision_adds_only_its_rounding(dtype, head_dim):
     tokens = 20_000 if DEVICE == "cuda" else 1_400
     layout = Layout(tokens, (10, 1, tokens // 10 - 10), video_start=90, padding=((50, 90),))
-    inputs, slot = on_device(clumped(tokens, head_dim=head_dim), dtype), OrderSlot()
+    inputs, slot = on_device(clumped(tokens, 3 if DEVICE == "cuda" else 1, head_dim), dtype), OrderSlot()
     plain = attend([x.float() for x in inputs], layout, "torch", slot, sparsity=0.5).output
     fused = attend(inputs, layout, "triton", slot, sparsity=0.5).output
     assert fused.dtype == dtype
@@ -66,30 +77,52 @@ def test_a_negative_scale():
     torch.testing.assert_close(attend(inputs, Layout(640), "triton", slot, -0.1).output, plain, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("tokens", "block_size", "leaf_size"), [(2500, 128, 128), (2304, 256, 64), (100, 128, 128)])
-def test_clusters_are_permutations_as_tight_as_the_plain_ones(tokens, block_size, leaf_size):
-    from sparse_dit.backends.cuda.stages import FusedStages
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_stand_ins_in_half_precision_are_the_plain_ones(dtype, head_dim):
+    layout, backend = Layout(640), backends.load("triton")
+    query, key, value = (x[0] for x in on_device(clumped(640, 1, head_dim, clumps=5), dtype))
+    budget = make_budget(layout, 640, SparseConfig(), (128, 128))
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    order = Order(*(torch.arange(640, dtype=torch.int32, device=DEVICE)[None],) * 2)
+    plain, fused = Stages().plan(call, order), backend.stages().plan(call, order)
+    same_rows = (plain.mask == fused.mask).all(-1)
+    assert same_rows.sum() >= 4
+    for name, expected in plain.stand_ins._asdict().items():
+        actual = getattr(fused.stand_ins, name).float()[:, : expected.shape[1], : expected.shape[2]]
+        if name in ("bias", "shift"):
+            actual, expected = actual[same_rows].clamp(min=-10), expected[same_rows].clamp(min=-10)
+        assert (actual - expected).norm() <= 2e-2 * expected.norm(), name
 
-    query, key, _ = (x[0] for x in on_device(clumped(tokens)))
-    spreads = []
-    for stages in (Stages(), FusedStages()):
-        order = stages.cluster(key, metric_of(query), block_size, leaf_size).long()
-        assert torch.equal(order.sort().values.cpu(), torch.arange(tokens).expand(2, -1))
-        leaves = key.gather(1, order[..., None].expand(-1, -1, 64)).split(leaf_size, dim=1)
-        spreads.append(sum((leaf - leaf.mean(1, keepdim=True)).square().sum() for leaf in leaves))
-    assert spreads[1] <= 1.1 * spreads[0]
+
+@pytest.mark.parametrize(
+    ("grid", "head_dim", "block_size", "leaf_size"),
+    [((8, 16, 20), 128, 128, 64), ((5, 21, 23), 64, 256, 256), ((1, 10, 10), 64, 128, 128)],
+)
+def test_clusters_are_permutations_as_tight_as_the_plain_ones(grid, head_dim, block_size, leaf_size):
+    heads = 16 if DEVICE == "cuda" else 4  # One head's result varies by 5% with the tokens sampled.
+    (key,) = on_device([rotary(grid, heads, head_dim)], torch.bfloat16)
+    metric, spreads = metric_of(key), []
+    for stages in (Stages(), backends.load("triton").stages()):
+        order = stages.cluster(key, metric, block_size, leaf_size)
+        assert torch.equal(order.sort().values.cpu(), torch.arange(key.shape[1], dtype=torch.int32).expand(heads, -1))
+        residuals = torch.cat(
+            [leaf - leaf.mean(1, keepdim=True) for leaf in take(key.float(), order).split(leaf_size, 1)], 1
+        )
+        spreads.append(((residuals @ metric) * residuals).sum())
+    assert spreads[1] <= 1.06 * spreads[0]
 
 
-def test_each_head_chooses_its_order():
-    inputs = on_device(torch.cat(pair, dim=1) for pair in zip(clumped(1024, 1), local(1024, 1), strict=True))
+def test_each_head_chooses_its_order(few_probes):
+    inputs = on_device(torch.cat(pair, dim=1) for pair in zip(clumped(768, 1), local(768, 1), strict=True))
     slot = OrderSlot()
-    attend(inputs, Layout(1024), "triton", slot)
+    attend(inputs, Layout(768), "triton", slot)
     assert slot.clustered_heads.tolist() == [True, False]
 
 
 @pytest.mark.parametrize("kind", ["constant", "zeros", "outliers"])
-def test_hard_inputs_stay_finite_in_fp16(kind):
-    query, key, value = clumped(641, heads=1)
+def test_hard_inputs_stay_finite_in_fp16(kind, few_probes):
+    query, key, value = clumped(385, heads=1)
     if kind == "outliers":
         query[..., 3], key[..., 3], value[..., 5] = query[..., 3] * 300, key[..., 3] * 300, value[..., 5] * 5000
     else:

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from contract import Contract, assert_matches, masked_attention, random_mask
+from contract import Contract, random_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparse_dit import block_sparse_attention
-from sparse_dit.backends.portable import attend_tile
+from sparse_dit.backends import load
 
 
 class TestReference(Contract):
@@ -13,6 +13,12 @@ class TestReference(Contract):
 
 class TestTorch(Contract):
     backend = "torch"
+
+
+class TestTorchInFloat32(Contract):
+    """The path that every device but a CPU takes in half precision too."""
+
+    backend, dtype = "torch", torch.float32
 
 
 @pytest.mark.cuda
@@ -30,8 +36,8 @@ class Work(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if "scaled_dot_product" in str(func):
-            self.pairs += args[0].shape[:-1].numel() * args[1].shape[-2]
+        if func is torch.ops.aten.exp2_.default:
+            self.pairs += result.numel()
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result
@@ -48,19 +54,8 @@ def test_it_skips_the_work_and_holds_no_square_tensor():
 
 
 def test_a_device_that_cannot_be_read_needs_no_reading_when_the_width_is_known():
-    from sparse_dit.backends import load
-
     query = torch.empty(1, 2, 300, 64, device="meta")
     output, lse = load("torch").attend(
         query, query, query, random_mask(1, 2, 300, 300).to("meta"), (128, 128), 0.1, return_lse=True, width=3
     )
     assert (output.shape, lse.shape) == (query.shape, query.shape[:3])
-
-
-def test_the_tile_without_a_fused_kernel_is_the_same_attention():
-    query, key, value = torch.randn(3, 2, 128, 32, generator=torch.Generator().manual_seed(0))
-    # Values of another size take the path that every other device does.
-    output, lse = attend_tile(query, key, value[..., :16], None, 32**-0.5)
-    expected, expected_lse = masked_attention(query[None], key[None], value[None], torch.ones(1, 2, 1, 1).bool())
-    assert_matches(output, expected[0, ..., :16])
-    torch.testing.assert_close(lse, expected_lse[0])

@@ -1,0 +1,29 @@
+"""The kernels compile ahead of time for each family of GPUs, with no GPU present."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+TESTS = Path(__file__).parents[1]
+SHARED_KB = {80: 163, 89: 99, 90: 227}
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "head_dim"),
+    [(80, "bfloat16", 128), (89, "float16", 128), (89, "float32", 128), (90, "bfloat16", 128), (90, "float16", 64)],
+)
+def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype, head_dim):
+    path = os.pathsep.join(filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, TESTS / "offline_gpu.py", str(arch), dtype, str(head_dim)]
+    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert ("_hopper_attention" if arch == 90 else "flash_attention") in dict(report["shared_bytes"])
+    assert [kernel for kernel in report["shared_bytes"] if kernel[1] > SHARED_KB[arch] * 1024] == []
+    assert report["compiled_later"] == 0

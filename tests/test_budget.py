@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sparse_dit import SparseConfig
+from sparse_dit.budget import make_budget
+from sparse_dit.layout import Layout
+
+
+def budget_of(layout, block_shape=(128, 128), **settings):
+    return make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape)
+
+
+def test_the_packed_sequence_is_the_video_then_the_exact_tokens():
+    layout = Layout(300, (2, 10, 10), video_start=60, padding=((20, 60), (290, 300)))
+    assert layout.spans() == [(60, 260), (0, 20), (260, 290)]
+    assert layout.packed_tokens == 250
+    assert Layout(300, (2, 10, 10), padding=((250, 300),)).spans() == [(0, 250)]
+
+
+@pytest.mark.parametrize(
+    "arguments", [(100, (2, 10, 10)), (300, (2, 10, 10), 150), (300, (2, 10, 10), 0, ((150, 250),))]
+)
+def test_a_layout_that_cannot_be_is_refused(arguments):
+    with pytest.raises(ValueError, match=r"does not fit|overlaps"):
+        Layout(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings", "border"),
+    [
+        (Layout(2560, (10, 16, 16)), {}, (2, 1, 0, 0)),
+        (Layout(2560, (10, 16, 16)), {"sink_frames": 0, "recent_frames": 2}, (0, 4, 0, 0)),
+        (Layout(2560, (10, 16, 16)), {"recent_frames": 1, "dense_frame_rows": True}, (2, 2, 2, 2)),
+        (Layout(2760, (10, 16, 16), video_start=200), {}, (2, 3, 0, 2)),
+        (Layout(2560, (1, 40, 64)), {"recent_frames": 1, "dense_frame_rows": True}, (0, 0, 0, 0)),
+        (Layout(2560, (10, 16, 16)), {"sink_frames": 99, "recent_frames": 99}, (20, 0, 0, 0)),
+        (Layout(2561), {}, (0, 1, 0, 0)),
+    ],
+)
+def test_the_border(layout, settings, border):
+    assert budget_of(layout, **settings).border == border
+
+
+def test_pins_and_exact_rows_count_against_the_budget():
+    assert budget_of(Layout(12_800)).keep == 30
+    assert budget_of(Layout(12_800, (10, 32, 40))).keep == 30 - 10 - 1
+    assert budget_of(Layout(12_800, (1, 90, 128))).width == round((30 * 100 - 10 * 100) / 90)
+
+
+def test_a_row_with_no_pins_always_keeps_a_block():
+    assert budget_of(Layout(1000), sparsity=0.99).keep == 1
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(
+    grid=st.tuples(st.integers(1, 30), st.integers(1, 50), st.integers(1, 50)),
+    text=st.integers(0, 300),
+    sparsity=st.floats(0, 0.95),
+    block_shape=st.tuples(*[st.sampled_from([128, 256, 512, 1024])] * 2),
+    dense_rows=st.booleans(),
+)
+def test_the_sparsity_achieved_is_within_half_a_block_a_row(grid, text, sparsity, block_shape, dense_rows):
+    tokens = grid[0] * grid[1] * grid[2] + text
+    budget = budget_of(Layout(tokens, grid), block_shape, sparsity=sparsity, dense_frame_rows=dense_rows)
+    excess = (budget.kept_pairs - (1 - sparsity) * tokens**2) / tokens / block_shape[1]
+    assert excess >= -0.5 - 1e-9
+    assert excess <= 0.5 + 1e-9 or (budget.keep == 0 and budget.overdrawn) or (budget.keep, text, grid[0]) == (1, 0, 1)
+    assert budget.free_keys.stop <= grid[0] * grid[1] * grid[2] or not budget.free_columns

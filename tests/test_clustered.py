@@ -1,0 +1,137 @@
+"""What `clustered` adds: the order, its reuse, and the stand-ins."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scenes import clumped, error_of, local
+
+from sparse_dit import SparseConfig, engine, sparse_attention
+from sparse_dit.layout import Layout
+from sparse_dit.ordering import OrderSlot
+from sparse_dit.ordering.clusters import cluster_order, metric_of
+from sparse_dit.ordering.tiles import tile_order
+
+
+def attend(inputs, layout, slot):
+    config = SparseConfig()
+    return engine.attend(*inputs, [layout], config, engine.resolve(inputs[0], config), orders=[slot]).output
+
+
+def errors(inputs):
+    return [error_of(sparse_attention(*inputs, method=name, min_tokens=0), *inputs) for name in ("clustered", "pooled")]
+
+
+def test_it_is_far_closer_to_dense_than_pooled_when_similar_tokens_are_scattered():
+    clustered, pooled = errors(clumped(4096))
+    assert clustered < 0.2 * pooled
+
+
+def test_it_is_no_worse_than_pooled_when_attention_is_local():
+    clustered, pooled = errors(local(2048))
+    assert clustered <= pooled
+
+
+def test_each_head_chooses_its_order_and_keeps_its_choice():
+    inputs = [torch.cat(pair, dim=1) for pair in zip(clumped(2048, 1), local(2048, 1), strict=True)]
+    slot = OrderSlot()
+    attend(inputs, Layout(2048), slot)
+    assert slot.clustered_heads.tolist() == [True, False]
+    first, slot.stale = slot.order, True
+    attend(clumped(2048, seed=1), Layout(2048), slot)
+    assert not torch.equal(slot.order.key[0], first.key[0])
+    assert slot.order.key[1].tolist() == list(range(2048))
+
+
+def test_stand_ins_are_exact_when_every_query_is_its_rows_centroid():
+    query, key, value = clumped(1500)
+    query = query[:, :, :1].expand_as(query)
+    assert error_of(sparse_attention(query, key, value, sparsity=0.9, min_tokens=0), query, key, value) < 1e-5
+
+
+def test_the_first_order_term_takes_out_most_of_what_is_left():
+    generator = torch.Generator().manual_seed(0)
+    query, key = torch.randn(2, 1, 1, 2048, 64, generator=generator)
+    # With values equal to the keys, the output of a small query is its first-order term.
+    inputs = 0.3 * query, key, key
+    assert error_of(sparse_attention(*inputs, sparsity=0.9, min_tokens=0), *inputs) < 0.1
+
+
+@pytest.mark.parametrize(("total", "renewed_at"), [(20, [4, 8, 12, 16]), (50, [10, 20, 30, 40]), (5, [1])])
+def test_an_order_is_renewed_every_fifth_of_a_run_but_serves_four_steps(total, renewed_at):
+    slot, renewals = OrderSlot(), []
+    for step in range(total // 5, total):
+        for _branch in range(2):
+            slot.advance(step, total)
+            renewals += [step] * slot.stale
+            slot.stale = False
+    assert renewals == renewed_at
+
+
+def test_branches_with_different_text_lengths_share_the_order():
+    slot = OrderSlot()
+    attend(clumped(4200), Layout(4200, (16, 16, 16), 104, ((10, 104),)), slot)
+    first = slot.order
+    assert attend(clumped(4300, seed=1), Layout(4300, (16, 16, 16), 204), slot).isfinite().all()
+    assert slot.order is first
+
+
+def test_an_order_made_for_another_shape_is_not_reused():
+    slot, inputs = OrderSlot(), clumped(1280)
+    attend(clumped(1024), Layout(1024), slot)
+    assert torch.equal(attend(inputs, Layout(1280), slot), attend(inputs, Layout(1280), OrderSlot()))
+
+
+def test_pinned_keys_stay_in_their_blocks_and_wan_14bs_orders_fit_in_a_gigabyte():
+    slot = OrderSlot()
+    attend(clumped(4096), Layout(4096, (16, 16, 16)), slot)
+    assert slot.order.key[0, :256].tolist() == list(range(256))
+    assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))
+    bytes_a_token = sum(side.untyped_storage().nbytes() for side in slot.order) / (2 * 4096)
+    assert 40 * 40 * 75_600 * bytes_a_token < 1e9
+
+
+def test_it_repeats_and_leaves_the_global_random_state_alone():
+    inputs, state = clumped(1100), torch.get_rng_state()
+    assert torch.equal(sparse_attention(*inputs, min_tokens=0), sparse_attention(*inputs, min_tokens=0))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", ["constant", "zeros", "outlier channels", "outlier token"])
+def test_hard_inputs_with_a_block_of_one_token_stay_finite(kind, dtype):
+    query, key, value = clumped(1025)
+    if kind == "outlier channels":
+        query[..., 3], key[..., 3], value[..., 5] = query[..., 3] * 2000, key[..., 3] * 2000, value[..., 5] * 5000
+    elif kind == "outlier token":
+        query[:, :, 7], key[:, :, 300], value[:, :, 300] = 6e4, -6e4, 6e4
+    else:
+        query, key, value = (torch.full_like(query, 3.0 * (kind == "constant")) for _ in range(3))
+    output = sparse_attention(*(x.to(dtype) for x in (query, key, value)), sparsity=0.9, min_tokens=0)
+    assert output.isfinite().all()
+    if kind in ("constant", "zeros"):
+        torch.testing.assert_close(output, value.to(dtype))
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(tokens=st.integers(1, 1500), sizes=st.sampled_from([(128, 128), (128, 64), (512, 64)]))
+def test_clusters_are_a_permutation_at_any_length(tokens, sizes):
+    query, key, _ = (x[0] for x in clumped(tokens, head_dim=8))
+    assert cluster_order(key, metric_of(query), *sizes).sort().values.tolist() == [list(range(tokens))] * 2
+
+
+def test_clusters_ignore_what_the_other_side_cannot_see():
+    tokens = torch.randn(1, 256, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor([100.0, 1.0])
+    order = cluster_order(tokens, torch.tensor([[[0.0, 0.0], [0.0, 1.0]]]), 128, 128)[0]
+    seen = tokens[0, order, 1]
+    assert seen[:128].max() < seen[128:].min() or seen[:128].min() > seen[128:].max()
+
+
+def test_tiles_are_compact_boxes():
+    order = tile_order((8, 16, 16), 0, 2048, 128, 128, torch.device("cpu"))
+    assert order.sort().values.tolist() == list(range(2048))
+    for block in order.split(128):
+        extents = [int(axis.max() - axis.min()) + 1 for axis in torch.unravel_index(block, (8, 16, 16))]
+        assert math.prod(extents) == 128 and max(extents) <= 8
