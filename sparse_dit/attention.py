@@ -53,7 +53,8 @@ def sparse_attention(
     too_short, skips = tokens < route.min_tokens, config.sparsity > 0 or config.top_p is not None
     if too_short and skips and config.min_tokens is None:
         warnings.warn(
-            f"{tokens} tokens run dense: {route.backend.name} gains nothing below {route.min_tokens}. "
+            f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "
+            f" {route.min_tokens}. "
             "Pass min_tokens=0 to go sparse regardless",
             stacklevel=2,
         )

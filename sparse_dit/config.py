@@ -170,9 +170,11 @@ class SparseConfig:
 
     def is_dense_step(self, index: int, total: int) -> bool:
         """Whether step `index`, counted from 0, of a run of `total` steps is left dense."""
-        return index < _step_count(self.dense_steps, total) or index >= total - _step_count(
-            self.dense_last_steps, total
-        )
+        return index not in self.sparse_steps(total)
+
+    def sparse_steps(self, total: int) -> range:
+        """The steps of a run of `total` that are not left dense."""
+        return range(_step_count(self.dense_steps, total), total - _step_count(self.dense_last_steps, total))
 
 
 def _by_normal_key(mapping: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,13 +38,16 @@ class Result(NamedTuple):
     total_pairs: int
 
 
-def resolve(query: Tensor, config: SparseConfig) -> Route:
+def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
+    """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
     backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
     method = config.method or "clustered"
     if config.method is None and not backend.has_lse:
         method = "pooled"
         notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
-    min_tokens = backend.break_even(query) if config.min_tokens is None else config.min_tokens
+    min_tokens = config.min_tokens
+    if min_tokens is None:
+        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
     return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
 
 

@@ -8,7 +8,7 @@ from contract import assert_matches, masked_attention
 from scenes import clumped, error_of
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparse_dit import SparseConfig, block_sparse_attention, engine, sparse_attention
+from sparse_dit import SparseConfig, backends, block_sparse_attention, engine, sparse_attention
 from sparse_dit.layout import Layout
 
 both_methods = pytest.mark.parametrize("method", ["pooled", "clustered"])
@@ -147,6 +147,15 @@ def test_a_short_sequence_runs_dense_and_says_so():
     inputs = clumped(500)
     with pytest.warns(UserWarning, match="500 tokens run dense"):
         assert torch.equal(sparse_attention(*inputs), scaled_dot_product_attention(*inputs))
+
+
+def test_the_break_even_falls_as_more_calls_share_the_first_order():
+    query = torch.empty(1, 12, 1, 128)
+    for backend in map(backends.load, ("torch", "triton")):
+        one_call, four_steps, many_steps, no_order = (backend.break_even(query, calls) for calls in (1, 3, 40, None))
+        assert one_call > four_steps > many_steps > no_order
+    routes = [engine.resolve(query, SparseConfig(min_tokens=given), 40) for given in (None, 5)]
+    assert [route.min_tokens for route in routes] == [backends.load("torch").break_even(query, 40), 5]
 
 
 def test_sparsity_zero_is_sdpa():

@@ -32,8 +32,11 @@ class Backend(ABC):
         """Why it cannot serve this call, judged by the query's device, dtype and shape; None if it can."""
         return None
 
-    def break_even(self, query: Tensor) -> int:
-        """The length below which dense attention beats a sparse call on such heads, at the default settings."""
+    def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
+        """The length below which dense attention beats a sparse call on such heads, at the default sparsity.
+
+        `ordered_calls` is how many calls share the cost of a first token order, or None where no order is made.
+        """
         return self.min_tokens
 
     @abstractmethod

@@ -22,6 +22,10 @@ class PortableBackend(Backend):
     def __init__(self, tile_keys: int | None = None) -> None:
         self.tile_keys = tile_keys
 
+    def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
+        # Measured on a CPU, where a first order takes as long as dense attention over some 5,000 tokens.
+        return self.min_tokens + 5120 // ordered_calls if ordered_calls else self.min_tokens
+
     def attend(
         self,
         query: Tensor,

@@ -19,7 +19,7 @@ _NOISE = 1.03
 
 def schedule(config: SparseConfig, method: str | None, total: int) -> tuple[list[int], list[int]]:
     """The sparse steps of a run of `total`, and those of them that also order the tokens."""
-    sparse = [step for step in range(total) if not config.is_dense_step(step, total)]
+    sparse = list(config.sparse_steps(total))
     return sparse, sparse[:: renewal_interval(total)] if method == "clustered" else []
 
 

@@ -29,6 +29,7 @@ class Run:
         self.passes = self._previous_passes = 0
         self.index = index
         self.dense = config.is_dense_step(index, total or 1)
+        self.sparse_steps = len(config.sparse_steps(total or 1))
 
     def seek(self, index: int) -> None:
         if index == self.index or self.total is None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from sparse_dit.backends.cuda import clusters, launch
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.planning import FusedPlan, choose, make_plan
+from sparse_dit.backends.cuda.rehearsal import finish_rehearsal, start_rehearsal
 from sparse_dit.budget import Budget
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Plan, Stages
@@ -33,6 +34,7 @@ class FusedStages(Stages):
         return _count_pairs(mask, budget)
 
     def cluster(self, tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
+        start_rehearsal(tokens)
         with on_device(tokens):
             return clusters.cluster_order(launch.computable(tokens), metric, block_size, leaf_size)
 
@@ -61,6 +63,7 @@ class FusedStages(Stages):
 
 
 def _for_kernels(call: Call) -> Call:
+    finish_rehearsal(call.query)
     query, key, value, scale = launch.kernel_inputs(call.query, call.key, call.value, call.scale)
     return replace(call, query=query, key=key, value=value, scale=scale)
 

@@ -66,7 +66,8 @@ class Bench:
     def timed(self, row: Row, function: Callable[[], object], calls_within: int = 1, whole: bool = True) -> Row:
         """The row with its figures, unless it failed its check, which also warmed `function` up.
 
-        A `whole` attention call gets a speed-up. Its samples alternate with dense ones, since a machine's pace drifts.
+        A `whole` attention call gets a speed-up. A CPU's pace drifts, so there its samples alternate with dense ones.
+        On a GPU that would flatter it: the clocks take a while to settle after each switch.
         """
         if row.wrong:
             return replace(row, note="WRONG: differs from masked attention, so it was not timed")
@@ -75,14 +76,16 @@ class Bench:
         samples_ms, speedups = [], []
         for _ in range(self.sweep.repeats):
             samples_ms.append(self._sample_ms(function, once_s) / calls_within)
-            if whole and self.dense.latency_ms:
+            if whole and self.dense.latency_ms and self.device.type == "cpu":
                 speedups.append(self._sample_ms(self._dense, self.dense.latency_ms / 1000) / samples_ms[-1])
         latency_ms, peak_mb = statistics.median(samples_ms), (memory.peak_bytes - memory.start_bytes) / 1e6
         row = replace(row, latency_ms=latency_ms, spread=Timing(tuple(samples_ms)).spread, peak_mb=peak_mb)
         if row.achieved_sparsity is not None:
             pairs = self.shape.heads * self.shape.tokens**2 * (1 - row.achieved_sparsity) / (2 if self.causal else 1)
             row = replace(row, tflops=4 * pairs * self.shape.head_dim / latency_ms / 1e9)
-        return replace(row, speedup=statistics.median(speedups)) if speedups else row
+        if whole and self.dense.latency_ms:
+            row = replace(row, speedup=statistics.median(speedups or [self.dense.latency_ms / latency_ms]))
+        return row
 
     def _sample_ms(self, function: Callable[[], object], once_s: float) -> float:
         calls = min(math.ceil(SAMPLE_S / once_s), 1000)

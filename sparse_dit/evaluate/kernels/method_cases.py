@@ -25,7 +25,7 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
     config = SparseConfig(sparsity=sparsity, block_shape=block_shape, backend=sweep.backend)
     config = config.replace(dense_frame_rows=sweep.border)
     try:
-        route = engine.resolve(bench.query, config)
+        route = engine.resolve(bench.query, config, len(config.sparse_steps(sweep.steps)))
     except ValueError as refusal:
         yield replace(bench.row("clustered", sweep.backend, block_shape or (128, 128), sparsity), note=str(refusal))
         return
@@ -44,8 +44,9 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
     call = Call(query, key, value, output, layout, layout, budget, route.backend, bench.shape.head_dim**-0.5)
     stages = route.backend.stages() or Stages()
     if "methods" in sweep.parts:
-        note = f"by default, dense below {route.min_tokens} tokens" if layout.tokens < route.min_tokens else ""
         for method in dict.fromkeys((route.method, "pooled")):
+            least = route.min_tokens if method == route.method else route.backend.break_even(bench.query, None)
+            note = f"by default, dense below {least} tokens" if layout.tokens < least else ""
             error = (_pooled_error if method == "pooled" else _clustered_error)(bench, _last_head(call), stages)
             row = replace(base, name=method, achieved_sparsity=achieved, error=error, note=note)
             yield _whole_call(bench, row, config, route._replace(method=method))
@@ -61,7 +62,7 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
 def _whole_call(bench: Bench, row: Row, config: SparseConfig, route: engine.Route) -> Row:
     """The mean over one layer's sparse calls in a run, with one call a step: guidance would halve the ordering."""
     total, layouts = bench.sweep.steps, [bench.shape.layout]
-    steps = [step for step in range(total) if not config.is_dense_step(step, total)]
+    steps = config.sparse_steps(total)
     steps = steps[:1] if route.method == "pooled" else steps
 
     def run() -> None:
