@@ -54,7 +54,7 @@ def sparse_attention(
     if too_short and skips and config.min_tokens is None:
         warnings.warn(
             f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "
-            f" {route.min_tokens}. "
+            f"{route.min_tokens}. "
             "Pass min_tokens=0 to go sparse regardless",
             stacklevel=2,
         )
