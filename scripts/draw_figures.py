@@ -1,0 +1,67 @@
+"""Draws the manual's pictures of the demo model into docs/figures: the clip dense and sparse, and one head's blocks."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from PIL import Image
+
+from sparse_dit import SparseAttnProcessor, SparseConfig, backends
+from sparse_dit.budget import make_budget
+from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
+from sparse_dit.evaluate.baseline import intercept
+from sparse_dit.layout import Layout
+from sparse_dit.methods.call import Call
+from sparse_dit.methods.clustered import current_order
+from sparse_dit.methods.pooled import select_pooled
+from sparse_dit.methods.stages import Stages
+from sparse_dit.ordering import OrderSlot
+
+FOLDER = Path(__file__).resolve().parents[1] / "docs" / "figures"
+STEP, LAYER, HEAD, BLOCK = 7, 5, 1, 128
+
+
+def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    layout = Layout(query.shape[1], (FRAMES, HEIGHT // PATCH, WIDTH // PATCH))
+    budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK))
+    scale = query.shape[-1] ** -0.5
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backends.load("torch"), scale)
+    plan = Stages().plan(call, current_order(call, Stages(), OrderSlot()))
+    panels = {"pooled": (query, key, select_pooled(query, key, call)), "clustered": (plan.query, plan.key, plan.mask)}
+
+    figure = Figure(figsize=(9, 4.7), layout="constrained")
+    for axes, (method, (queries, keys, mask)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        attention = (queries[0] @ keys[0].T * scale).softmax(-1)
+        mass = attention.view(budget.rows, BLOCK, budget.columns, BLOCK).sum(3).mean(1)
+        axes.imshow(mass.sqrt(), cmap="Blues", vmin=0, vmax=0.5)
+        for row, column in mask[0].nonzero().tolist():
+            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color="darkorange", linewidth=0.35))
+        held = float((mass * mask[0]).sum(1).mean())
+        axes.set(title=f"{method}: the kept blocks hold {held:.0%}", xlabel="Key block", ylabel="Query block")
+    figure.savefig(FOLDER / "blocks.png", dpi=110)
+
+
+def main() -> None:
+    pipe, heads = DemoPipeline.load(), []
+
+    def record(call: Any) -> torch.Tensor:
+        if call.query.shape == call.key.shape:
+            heads.append([x[0, HEAD, None].clone() for x in (call.query, call.key, call.value)])
+        return call()
+
+    with intercept(pipe, record):
+        dense = pipe(generator=torch.Generator().manual_seed(0)).frames[0]
+    draw_blocks(*heads[STEP * pipe.transformer.config.num_layers + LAYER])
+
+    pipe.set_attn_processor(SparseAttnProcessor(sparsity=0.7, min_tokens=0))
+    sparse = pipe(generator=torch.Generator().manual_seed(0)).frames[0]
+    pairs = np.concatenate([dense, np.ones_like(dense[:, :, :4]), sparse], axis=2)
+    frames = [Image.fromarray((pair * 255).round().astype(np.uint8).repeat(2, 0).repeat(2, 1)) for pair in pairs]
+    frames[0].save(FOLDER / "dense-and-sparse.gif", save_all=True, append_images=frames[1:], duration=125, loop=0)
+
+
+if __name__ == "__main__":
+    main()
