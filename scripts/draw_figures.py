@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from PIL import Image
 
-from sparse_dit import SparseAttnProcessor, SparseConfig, backends
+from sparse_dit import SparseAttnProcessor, SparseConfig, backends, sparse_attention
 from sparse_dit.budget import make_budget
 from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
 from sparse_dit.evaluate.baseline import intercept
@@ -32,6 +32,7 @@ def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> 
     plan = Stages().plan(call, current_order(call, Stages(), OrderSlot()))
     panels = {"pooled": (query, key, select_pooled(query, key, call)), "clustered": (plan.query, plan.key, plan.mask)}
 
+    dense = (query @ key.mT * scale).softmax(-1) @ value
     figure = Figure(figsize=(9, 4.7), layout="constrained")
     for axes, (method, (queries, keys, mask)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         attention = (queries[0] @ keys[0].T * scale).softmax(-1)
@@ -39,8 +40,9 @@ def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> 
         axes.imshow(mass.sqrt(), cmap="Blues", vmin=0, vmax=0.5)
         for row, column in mask[0].nonzero().tolist():
             axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color="darkorange", linewidth=0.35))
-        held = float((mass * mask[0]).sum(1).mean())
-        axes.set(title=f"{method}: the kept blocks hold {held:.0%}", xlabel="Key block", ylabel="Query block")
+        output = sparse_attention(query[None], key[None], value[None], layout.grid, method=method, min_tokens=0)[0]
+        error = float((output - dense).norm() / dense.norm())
+        axes.set(title=f"{method}: output off by {error:.1%}", xlabel="Key block", ylabel="Query block")
     figure.savefig(FOLDER / "blocks.png", dpi=110)
 
 

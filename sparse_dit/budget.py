@@ -8,6 +8,9 @@ from sparse_dit.blocks import count_blocks
 from sparse_dit.config import SparseConfig
 from sparse_dit.layout import Border, Layout
 
+MAX_TOKENS = 1 << 24
+"""Token indices pass through float32, which holds whole numbers exactly up to here."""
+
 
 @dataclass(frozen=True)
 class Budget:
@@ -83,6 +86,8 @@ def _length(span: slice) -> int:
 @functools.lru_cache(maxsize=256)
 def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int]) -> Budget:
     """Share what the border leaves equally among the free rows, to the nearest whole block."""
+    if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
+        raise ValueError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
     key_tokens, key_size = layout.packed_tokens, block_shape[1]
     border = layout.border(config, block_shape)
     has_pins = border.left + border.right > 0

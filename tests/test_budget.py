@@ -48,6 +48,11 @@ def test_pins_and_exact_rows_count_against_the_budget():
     assert budget_of(Layout(12_800, (1, 90, 128))).width == round((30 * 100 - 10 * 100) / 90)
 
 
+def test_a_sequence_too_long_to_index_exactly_is_refused():
+    with pytest.raises(ValueError, match="split the clip"):
+        budget_of(Layout(2**24 + 1))
+
+
 def test_a_row_with_no_pins_always_keeps_a_block():
     assert budget_of(Layout(1000), sparsity=0.99).keep == 1
 

@@ -93,6 +93,13 @@ def test_pinned_keys_stay_in_their_blocks_and_wan_14bs_orders_fit_in_a_gigabyte(
     assert 40 * 40 * 75_600 * bytes_a_token < 1e9
 
 
+def test_torchs_default_device_plays_no_part():
+    inputs = clumped(1290)
+    with torch.device("meta"):
+        output = sparse_attention(*inputs, (10, 3, 43), sparsity=0.5, min_tokens=0)
+    assert torch.equal(output, sparse_attention(*inputs, (10, 3, 43), sparsity=0.5, min_tokens=0))
+
+
 def test_it_repeats_and_leaves_the_global_random_state_alone():
     inputs, state = clumped(1100), torch.get_rng_state()
     assert torch.equal(sparse_attention(*inputs, min_tokens=0), sparse_attention(*inputs, min_tokens=0))

@@ -85,10 +85,12 @@ def _runs(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
     """A level's runs, padded to one length: their positions, which are real, those sampled, and the way back."""
     sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
     longest, count = max(sizes), min(SAMPLES, max(sizes))
-    starts, lengths, offsets = torch.tensor(bounds[:-1])[:, None], torch.tensor(sizes)[:, None], torch.arange(longest)
-    members, real = starts + torch.minimum(offsets, lengths - 1), offsets < lengths
-    # One token from each of `count` equal stretches, at an uneven offset so as not to fall in step with the grid.
-    draws = torch.arange(count) * 256 + spread_evenly(count, 256, torch.device("cpu"))
-    sampled = torch.arange(len(sizes))[:, None] * longest + draws * lengths // (count * 256)
-    unpadded = torch.cat([torch.arange(size) + run * longest for run, size in enumerate(sizes)])
+    with torch.device("cpu"):
+        starts, lengths = torch.tensor(bounds[:-1])[:, None], torch.tensor(sizes)[:, None]
+        offsets = torch.arange(longest)
+        members, real = starts + torch.minimum(offsets, lengths - 1), offsets < lengths
+        # One token from each of `count` equal stretches, at an uneven offset so as not to fall in step with the grid.
+        draws = torch.arange(count) * 256 + spread_evenly(count, 256, torch.device("cpu"))
+        sampled = torch.arange(len(sizes))[:, None] * longest + draws * lengths // (count * 256)
+        unpadded = torch.cat([torch.arange(size) + run * longest for run, size in enumerate(sizes)])
     return tuple(x.to(device, non_blocking=True) for x in (members, real, sampled, unpadded))
