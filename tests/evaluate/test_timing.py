@@ -1,4 +1,5 @@
 import json
+import mmap
 import types
 
 import pytest
@@ -65,7 +66,8 @@ def test_an_earlier_peak_is_forgotten(card, device):
 
 def test_cpu_memory_is_seen():
     with timing.peak_memory("cpu") as use:
-        held = torch.ones(2**27, dtype=torch.uint8)
+        # Mapped afresh: the allocator could serve a tensor from pages that earlier tests left resident.
+        held = torch.frombuffer(mmap.mmap(-1, 2**27), dtype=torch.uint8).fill_(1)
     assert use.peak_bytes - use.start_bytes > held.nbytes / 2
 
 

@@ -215,7 +215,8 @@ def test_the_defaults_leave_a_short_sequence_to_the_model():
     processor.attach(model)
     processor.set_step(3, 4)
     assert torch.equal(call(), stock)
-    assert processor.stats().dense_reasons == {f"fewer than min_tokens ({PortableBackend.min_tokens}) tokens": 2}
+    least = PortableBackend().break_even(torch.empty(1, 2, 1, 64), ordered_calls=3)
+    assert processor.stats().dense_reasons == {f"fewer than min_tokens ({least}) tokens": 2}
 
 
 def test_a_back_end_with_its_own_dense_kernel_takes_the_dense_calls(monkeypatch):
