@@ -83,6 +83,14 @@ def parse_count(key: str, value: Any) -> int:
     return int(count)
 
 
+def parse_at_least(key: str, value: Any, least: int, why: str = "") -> int:
+    """A count of `least` or more. `why` ends the message, where the bound is not obvious."""
+    count = parse_count(key, value)
+    if count < least:
+        raise ValueError(f"{key} must be {least} or more, got {count}{why and f': {why}'}")
+    return count
+
+
 def parse_switch(key: str, value: Any) -> bool:
     word = str(value).strip().lower() if isinstance(value, (str, int)) else ""
     if word not in _SWITCH_WORDS:

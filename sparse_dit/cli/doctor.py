@@ -47,22 +47,17 @@ def run(args: argparse.Namespace) -> int:
     heads, tokens = (2, DEFAULT_TOKENS) if device.type in ("cpu", "mps") else _ACCELERATOR_SHAPE
     workload = Workload(
         device,
-        tokens=_count("--tokens", args.tokens or tokens, MIN_TOKENS, "a shorter call can hide an ignored selection"),
-        heads=_count("--heads", args.heads or heads, 1, "there must be something to time"),
-        head_dim=_count("--head-dim", args.head_dim, 8, "no model has smaller heads"),
+        tokens=parsing.parse_at_least(
+            "--tokens", args.tokens or tokens, MIN_TOKENS, "a shorter call can hide an ignored selection"
+        ),
+        heads=parsing.parse_at_least("--heads", args.heads or heads, 1, "there must be something to time"),
+        head_dim=parsing.parse_at_least("--head-dim", args.head_dim, 8, "no model has smaller heads"),
         dtype=getattr(torch, request.dtype) if request.dtype else None,
         block_shape=block_shape,
     )
     report = diagnose(workload, named)
     print(json.dumps(report, indent=2, allow_nan=False) if args.json else _as_text(report))
     return 0 if report["passed"] else 1
-
-
-def _count(flag: str, value: Any, least: int, why: str) -> int:
-    count = parsing.parse_count(flag, value)
-    if count < least:
-        raise ValueError(f"{flag} must be {least} or more, got {count}: {why}")
-    return count
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -77,9 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _degree(typed: str) -> int:
-    degree, processes = parsing.parse_count("--ulysses", typed), int(os.environ.get("WORLD_SIZE", "1"))
-    if degree == 0:
-        raise ValueError("--ulysses must be 1 or more, got 0")
+    degree, processes = parsing.parse_at_least("--ulysses", typed, 1), int(os.environ.get("WORLD_SIZE", "1"))
     if degree > 1 and "LOCAL_RANK" not in os.environ:
         raise ValueError(
             f"--ulysses {degree} needs {degree} processes; start them with "

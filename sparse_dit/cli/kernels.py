@@ -87,15 +87,9 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
         parts=tuple(parsing.parse_choice("--parts", part, PARTS) for part in args.parts or default_parts),
         border=args.border,
         backend=SparseConfig(backend=args.backend).backend,
-        steps=_at_least(2, "--steps", args.steps or (20 if small else 50)),
-        repeats=_at_least(1, "--repeats", args.repeats),
+        steps=parsing.parse_at_least("--steps", args.steps or (20 if small else 50), 2),
+        repeats=parsing.parse_at_least("--repeats", args.repeats, 1),
     )
-
-
-def _at_least(least: int, flag: str, value: object) -> int:
-    if (count := parsing.parse_count(flag, value)) < least:
-        raise ValueError(f"{flag} must be {least} or more, got {count}")
-    return count
 
 
 def _new_folder(named: Path | None) -> Path:

@@ -82,11 +82,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _count(args: argparse.Namespace, name: str) -> int:
-    flag = "--" + name.replace("_", "-")
-    count = parsing.parse_count(flag, getattr(args, name))
-    if count < _LEAST[name]:
-        raise ValueError(f"{flag} must be {_LEAST[name]} or more, got {count}")
-    return count
+    return parsing.parse_at_least("--" + name.replace("_", "-"), getattr(args, name), _LEAST[name])
 
 
 def _named_model(args: argparse.Namespace, request: Request) -> str:
