@@ -30,8 +30,8 @@ class Forward:
         self.route: engine.Route | None = None
         """Stays None where the settings skip nothing."""
         self.dense_backend: Backend | None = None
-        self.left_to_model: dict[int, str] = {}
-        """For a sequence length that every layer leaves to the model's own attention, the reason."""
+        self.left_to_model: str | None = None
+        """Once a layer has found that the whole pass goes to the model's own attention, the reason."""
         self._model_config = model_config
         self._layouts: dict[tuple[Any, ...], list[Layout] | str] = {}
         if run.per_batch is None and run.branches is not None:

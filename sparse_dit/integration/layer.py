@@ -91,21 +91,26 @@ class Layer:
         if forward is None or forward.checkpointed:
             self.count_dense(NO_FORWARD if forward is None else GRADIENTS, call.number)
             return None
+        if forward.left_to_model:
+            self.count_dense(forward.left_to_model, call.number)
+            return None
         if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "sparse attention cannot be captured in a CUDA graph, because it changes from step to step. Run the "
                 "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
             )
         ranks = ulysses.ranks(call.parallel_config)
-        if not forward.chosen:
+        first_of_pass = not forward.chosen
+        if first_of_pass:
             forward.choose_backends(call.as_for_sdpa().query)
         tokens = call.query.shape[1 if call.dispatched else 2]
         reason = self._dense_reason(forward, tokens * ranks)
         if reason is not None:
             self.count_dense(reason, call.number)
             if forward.dense_backend is None:
-                if reason != DENSE_LAYER:
-                    forward.left_to_model[tokens] = reason
+                # No later layer has a longer sequence than the first, but a later sample of this call may.
+                if first_of_pass and reason != DENSE_LAYER and not self._call_per_sample:
+                    forward.left_to_model = reason
                 return None
         shard = call.as_for_sdpa()
 

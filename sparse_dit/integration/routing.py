@@ -101,7 +101,7 @@ def _routed_call(stock: FunctionType) -> Callable[..., Any]:
     @_inline_only
     def call(self: object, attn: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(attn, LAYER_ATTRIBUTE, None)
-        if layer is None or _scores_are_skipped(attn):
+        if layer is None or _leave_to_model(layer, attn, kwargs) or _scores_are_skipped(attn):
             return stock(self, attn, *args, **kwargs)
         _active.layer, _active.home, _active.calls = layer, home, 0
         output = rebound(self, attn, *args, **kwargs)
@@ -118,6 +118,21 @@ def _inline_only(function: Any) -> Any:
     """torch.compile may trace it as part of a caller, but never gives it a graph of its own."""
     skip_code(function.__code__)
     return function
+
+
+@_inline_only
+def _leave_to_model(layer: Layer, attn: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Count the call, if its pass has turned out dense. Short sequences leave the device waiting for every check."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    forward = layer.forward
+    if forward is None or not forward.left_to_model:
+        return False
+    # Perturbed guidance, by a hook or by this keyword, may leave attention out, and then there is no call to count.
+    if "_diffusers_hook" in vars(attn) or kwargs.get("all_perturbed"):
+        return False
+    forward.run.tally.dense_reasons[forward.left_to_model] += 1
+    return True
 
 
 @_inline_only
@@ -178,11 +193,6 @@ def _intercept(
         _count_dense(layer, reason, number)
         return None
     if not torch.compiler.is_compiling():
-        # Short sequences leave the device waiting for the host, so a decision already made is not made again.
-        forward = layer.forward
-        if number == 0 and forward is not None and query.shape[axis] in forward.left_to_model:
-            forward.run.tally.dense_reasons[forward.left_to_model[query.shape[axis]]] += 1
-            return None
         return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatched, parallel_config)
     # Autocast does not reach inside the operator, and torch 2.11 cannot trace `autocast_inputs`.
     if torch.is_autocast_enabled(query.device.type):

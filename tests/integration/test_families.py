@@ -57,6 +57,15 @@ def test_counts_only_video_self_attention_once_a_layer(name, passes):
     assert processor.stats().dense_reasons == {"fewer than min_tokens (1000000) tokens": 2 * 2 * passes}
 
 
+def test_a_layer_below_min_tokens_leaves_the_longer_ones_sparse():
+    pipe, kwargs = build("sd3")
+    least = 24 * 24 + 1  # Above the image-only layer of the first block, and below the joint ones.
+    processor = attach(pipe, min_tokens=least, dense_steps=0, dense_layers=0)
+    run(pipe, kwargs, num_inference_steps=1)
+    assert processor.stats().dense_reasons == {f"fewer than min_tokens ({least}) tokens": 1}
+    assert processor.stats().sparse_calls == 2
+
+
 @pytest.mark.filterwarnings("ignore:the pinned blocks")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_stays_finite_at_the_highest_sparsity(dtype):
