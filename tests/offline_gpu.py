@@ -6,6 +6,7 @@
 import json
 import os
 import sys
+import threading
 import types
 
 os.environ.pop("TRITON_INTERPRET", None)
@@ -20,7 +21,9 @@ from sparse_dit.backends.cuda import launch
 from sparse_dit.budget import make_budget
 from sparse_dit.layout import Layout
 from sparse_dit.methods.call import Call
+from sparse_dit.methods.probing import best_order
 from sparse_dit.ordering import Order
+from sparse_dit.ordering.clusters import Side
 
 
 def install(arch):
@@ -47,25 +50,36 @@ def install(arch):
 
 
 def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **settings):
+    """Returns the kernels of `clustered` that were compiled only as they were launched."""
     backend = backends.load("triton")
     stages = backend.stages()
     tokens = torch.zeros(layout.tokens, heads, head_dim, dtype=dtype).transpose(0, 1)
     budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape)
     call = Call(tokens, tokens, tokens, tokens.clone(), layout, layout, budget, backend, 0.1)
-    stages.cluster(tokens, torch.eye(head_dim).repeat(heads, 1, 1), block_shape[1], 64)
+    late = []
+
+    def note_if_late(fn, **_):
+        if threading.current_thread() is threading.main_thread():
+            late.append(fn.name)
+
+    triton.knobs.runtime.jit_cache_hook = note_if_late
+    stages.cluster(Side(tokens, block_shape[0], block_shape[0]), Side(tokens, block_shape[1], 64))
     order = torch.arange(layout.video_tokens, dtype=torch.int32).repeat(heads + 1, 1)[1:]
+    best_order(call, stages, [Order(order, order)] * 2)
     stages.execute(call, Order(order, order), stages.plan(call, Order(order, order)))
+    triton.knobs.runtime.jit_cache_hook = None
     stages.pooled(call)
     mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
     backend.attend(tokens[None], tokens[None], tokens[None], mask, block_shape, 0.1, causal=heads == 1)
+    return late
 
 
 if __name__ == "__main__":
     kernels = install(int(sys.argv[1]))
     kind = getattr(torch, sys.argv[2]), int(sys.argv[3])
-    call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
+    unrehearsed = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
     first = len(kernels)
     call_everything(*kind, 1, Layout(300_001), (256, 512), top_p=0.9)
     call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
     shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
-    print(json.dumps({"shared_bytes": shared, "compiled_later": len(kernels) - first}))
+    print(json.dumps({"shared_bytes": shared, "unrehearsed": unrehearsed, "compiled_later": len(kernels) - first}))

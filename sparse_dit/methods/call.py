@@ -31,6 +31,9 @@ class Call:
         """The call a few heads at a time, which bounds the copies and float32 temporaries made of it."""
         tokens = min(tokens, CPU_CHUNK_TOKENS) if self.query.device.type == "cpu" else tokens
         step = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
+        if step >= len(self.query):
+            yield slice(None), self
+            return
         for first in range(0, len(self.query), step):
             heads = slice(first, first + step)
             parts = {name: getattr(self, name)[heads] for name in ("query", "key", "value", "output")}

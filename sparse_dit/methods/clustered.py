@@ -8,7 +8,7 @@ from sparse_dit.methods.call import Call
 from sparse_dit.methods.probing import best_order
 from sparse_dit.methods.stages import Stages
 from sparse_dit.ordering import Order, OrderSlot
-from sparse_dit.ordering.clusters import metric_of
+from sparse_dit.ordering.clusters import Side
 from sparse_dit.ordering.tiles import tile_order
 
 
@@ -17,7 +17,8 @@ def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | in
     order = current_order(call, stages, slot)
     pairs: Tensor | int = 0
     for heads, part in call.head_chunks(stages.chunk_tokens):
-        pairs = pairs + stages.execute(part, order.of_heads(heads), stages.plan(part, order.of_heads(heads)))
+        part_order = order if part is call else order.of_heads(heads)
+        pairs = pairs + stages.execute(part, part_order, stages.plan(part, part_order))
     return pairs
 
 
@@ -30,8 +31,7 @@ def current_order(call: Call, stages: Stages, slot: OrderSlot) -> Order:
         slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
         slot.made_for = made_for
     elif slot.stale:
-        renewed = zip(_clusters(call, stages), slot.order, strict=True)
-        slot.order = Order(*(torch.where(slot.clustered_heads[:, None], new, old) for new, old in renewed))
+        slot.order = _clusters(call, stages).for_heads(slot.clustered_heads, otherwise=slot.order)
     slot.stale = False
     return slot.order
 
@@ -62,10 +62,10 @@ def _clusters(call: Call, stages: Stages) -> Order:
     order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
     start, sides = call.key_layout.video_start, _sides(call)
     for heads, part in call.head_chunks(stages.chunk_tokens):
-        query, key = part.query[:, start:][:, sides[0][0]], part.key[:, start:][:, sides[1][0]]
-        # A shift common to all keys changes no softmax. One common to all queries does rank the keys, but the
-        # stand-ins are exact at each row's centroid, so it counts for less than the queries' differences.
-        metrics = metric_of(key), metric_of(query, mean_weight=0.25)
-        for tokens, metric, side, (free, *sizes) in zip((query, key), metrics, order, sides, strict=True):
-            side[heads, free] = stages.cluster(tokens, metric, *sizes) + free.start
+        movable = (
+            Side(tokens[:, start + free.start : start + free.stop], *sizes)
+            for tokens, (free, *sizes) in zip((part.query, part.key), sides, strict=True)
+        )
+        for side, clustered, (free, _, _) in zip(order, stages.cluster(*movable), sides, strict=True):
+            side[heads, free] = clustered + free.start
     return order

@@ -9,8 +9,8 @@ from sparse_dit.compensation import ABSENT, StandIns, merge, select_and_summaris
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.pooled import attend_pooled
 from sparse_dit.ordering import Order
-from sparse_dit.ordering.clusters import cluster_order
-from sparse_dit.packing import invert, source_index, take, unpack
+from sparse_dit.ordering.clusters import Side, cluster_orders
+from sparse_dit.packing import invert, pack, source_index, take, unpack
 from sparse_dit.selection import count_pairs
 
 
@@ -34,16 +34,20 @@ class Stages:
     def pooled(self, call: Call) -> Tensor | int:
         return attend_pooled(call)
 
-    def cluster(self, tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
-        return cluster_order(tokens, metric, block_size, leaf_size)
+    def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
+        return cluster_orders(query, key)
 
-    def probe(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
-        """The outputs of the queries `probes`, one in each of the rows that `query_index` lists."""
-        plan, query = _plan(call, query_index, key_index), call.query.index_select(1, probes).float()
-        kept = plan.mask[..., None].expand(-1, -1, -1, call.budget.block_shape[1]).flatten(2)
-        logits = torch.where(kept[..., : call.budget.key_tokens], (query * call.scale) @ plan.key.float().mT, ABSENT)
-        exact = logits.softmax(-1) @ plan.value.float()
-        return merge(query, exact, logits.logsumexp(-1), plan.stand_ins, 1, call.scale)
+    def probe_errors(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
+        """[candidates, heads]: the squared error of the queries `probes`, one in each row that `query_index` lists.
+
+        Both indices have the heads of one candidate order after those of another.
+        """
+        query = call.query.index_select(1, probes)
+        key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
+        dense = call.backend.dense(query[None], key[None], value[None], call.scale)[0].float()
+        candidates = zip(query_index.split(len(query)), key_index.split(len(query)), strict=True)
+        outputs = (_attend_probes(call, query.float(), _plan(call, *indices)) for indices in candidates)
+        return torch.stack([(output - dense).square().sum((1, 2)) for output in outputs])
 
     def plan(self, call: Call, order: Order) -> Plan:
         """Gather the tokens, select blocks and summarise the rest. This plan leaves out the rows of the border."""
@@ -67,3 +71,11 @@ class Stages:
 def _plan(call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
     query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
     return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))
+
+
+def _attend_probes(call: Call, query: Tensor, plan: Plan) -> Tensor:
+    """Each query under the row of the plan that has its number."""
+    kept = plan.mask[..., None].expand(-1, -1, -1, call.budget.block_shape[1]).flatten(2)
+    logits = torch.where(kept[..., : call.budget.key_tokens], (query * call.scale) @ plan.key.float().mT, ABSENT)
+    exact = logits.softmax(-1) @ plan.value.float()
+    return merge(query, exact, logits.logsumexp(-1), plan.stand_ins, 1, call.scale)

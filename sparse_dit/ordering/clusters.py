@@ -5,6 +5,7 @@ Grouping similar tokens before choosing blocks is from Sparse VideoGen2 (arXiv 2
 
 import functools
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,25 @@ STARTS = 16
 POWER_STEPS = 3
 SIGN_STEPS = 4
 METRIC_SAMPLES = 1024
+QUERY_MEAN_WEIGHT = 0.25
+"""A shift common to all keys changes no softmax. One common to all queries does rank the keys, but the stand-ins are
+exact at each row's centroid, so it counts for less than the queries' differences."""
+
+
+class Side(NamedTuple):
+    """The queries or the keys that may move, [heads, tokens, head_dim], and the sizes that they are grouped in."""
+
+    tokens: Tensor
+    block_size: int
+    leaf_size: int
+
+
+def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
+    """Each side's order, its distances being those that the other side sees."""
+    return (
+        cluster_order(query.tokens, metric_of(key.tokens), query.block_size, query.leaf_size),
+        cluster_order(key.tokens, metric_of(query.tokens, QUERY_MEAN_WEIGHT), key.block_size, key.leaf_size),
+    )
 
 
 def spread_evenly(count: int, tokens: int, device: torch.device) -> Tensor:

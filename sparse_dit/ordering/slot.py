@@ -16,6 +16,11 @@ class Order(NamedTuple):
     def of_heads(self, heads: slice) -> "Order":
         return Order(self.query[heads], self.key[heads])
 
+    def for_heads(self, chosen: Tensor, otherwise: "Order") -> "Order":
+        """This order in the heads where the bool [heads] is set, and `otherwise` in the rest."""
+        chosen = chosen[:, None]
+        return Order(self.query.where(chosen, otherwise.query), self.key.where(chosen, otherwise.key))
+
 
 def renewal_interval(total_steps: int) -> int:
     """Steps that an order serves. Tokens drift with the noise level, so a finer schedule renews no more often."""

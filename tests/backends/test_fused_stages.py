@@ -1,5 +1,7 @@
 """The fused stages compute what the plain ones define."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from scenes import clumped, local, rotary
@@ -10,8 +12,8 @@ from sparse_dit.layout import Layout
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Stages
 from sparse_dit.ordering import Order, OrderSlot
-from sparse_dit.ordering.clusters import metric_of
-from sparse_dit.packing import take
+from sparse_dit.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
+from sparse_dit.packing import source_index, take
 
 pytest.importorskip("triton")
 
@@ -37,7 +39,7 @@ def attend(inputs, layout, backend, slot=None, scale=None, **settings):
 
 @pytest.fixture
 def few_probes(monkeypatch):
-    """The interpreter takes a second for each row that a probe falls in."""
+    """The interpreter is slow to plan each row that a probe falls in."""
     if DEVICE == "cpu":
         monkeypatch.setattr("sparse_dit.methods.probing.PROBES", 4)
 
@@ -102,15 +104,72 @@ def test_stand_ins_in_half_precision_are_the_plain_ones(dtype, head_dim):
 def test_clusters_are_permutations_as_tight_as_the_plain_ones(grid, head_dim, block_size, leaf_size):
     heads = 16 if DEVICE == "cuda" else 4  # One head's result varies by 5% with the tokens sampled.
     (key,) = on_device([rotary(grid, heads, head_dim)], torch.bfloat16)
-    metric, spreads = metric_of(key), []
-    for stages in (Stages(), backends.load("triton").stages()):
-        order = stages.cluster(key, metric, block_size, leaf_size)
-        assert torch.equal(order.sort().values.cpu(), torch.arange(key.shape[1], dtype=torch.int32).expand(heads, -1))
-        residuals = torch.cat(
-            [leaf - leaf.mean(1, keepdim=True) for leaf in take(key.float(), order).split(leaf_size, 1)], 1
-        )
-        spreads.append(((residuals @ metric) * residuals).sum())
-    assert spreads[1] <= 1.06 * spreads[0]
+    # Another length, another spread over the channels and another mean, so that the sides cannot stand for each other.
+    query = key[:, 37:].flip(0) * torch.linspace(0.1, 1, head_dim, device=DEVICE).bfloat16() + 0.25
+    sides = Side(query, block_size, block_size), Side(key, block_size, leaf_size)
+    metrics = metric_of(key), metric_of(query, QUERY_MEAN_WEIGHT)
+    orders = Stages().cluster(*sides), backends.load("triton").stages().cluster(*sides)
+    for side, metric, plain, fused in zip(sides, metrics, *orders, strict=True):
+        raster = torch.arange(side.tokens.shape[1], dtype=torch.int32).expand(heads, -1)
+        assert torch.equal(fused.sort().values.cpu(), raster)
+        assert spread(side, fused, metric) <= 1.06 * spread(side, plain, metric)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_a_run_that_is_sampled_whole_is_halved_as_the_plain_one(head_dim):
+    heads = 128 if DEVICE == "cuda" else 4
+    (tokens,) = on_device([rotary((2, 8, 8), heads, head_dim)], torch.bfloat16)
+    sides = (Side(tokens, 128, 64),) * 2
+    for plain, fused in zip(Stages().cluster(*sides), backends.load("triton").stages().cluster(*sides), strict=True):
+        alike = ((plain.argsort() < 64) == (fused.argsort() < 64)).float().mean(1)
+        # Rounding can turn a search towards another direction that is nearly as good, or its opposite.
+        assert (torch.maximum(alike, 1 - alike) > 0.95).float().mean() >= 0.85
+
+
+def spread(side, order, metric):
+    leaves = take(side.tokens.float(), order).split(side.leaf_size, 1)
+    residuals = torch.cat([leaf - leaf.mean(1, keepdim=True) for leaf in leaves], 1)
+    return ((residuals @ metric) * residuals).sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_metrics_are_the_plain_ones(dtype, head_dim):
+    from sparse_dit.backends.cuda.launch import computable
+    from sparse_dit.backends.cuda.ordering import metrics_for
+
+    query, key, _ = (x[0] for x in on_device(clumped(700, 2, head_dim), dtype))
+    query = query[:, :500] + 1
+    expected = torch.stack([metric_of(key), metric_of(query, QUERY_MEAN_WEIGHT)], dim=1)
+    torch.testing.assert_close(metrics_for(computable(query), computable(key)).float(), expected, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_dim"),
+    [
+        ("text and padding", torch.float32, 64),
+        ("large blocks", torch.float32, 128),
+        ("top_p with no cap", torch.float32, 64),
+        ("video", torch.bfloat16, 128),
+        ("no grid", torch.float16, 64),
+    ],
+    ids=str,
+)
+def test_probes_have_the_plain_errors(case, dtype, head_dim):
+    (layout, settings), backend, probes = CASES[case], backends.load("triton"), 5
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
+    config = SparseConfig(**settings)
+    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128))
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    generator = torch.Generator().manual_seed(0)
+    shuffled = torch.rand(4, layout.video_tokens, generator=generator).argsort().int()
+    members = torch.randint(layout.video_tokens, (4, probes * budget.block_shape[0]), generator=generator).int()
+    indices = members.to(DEVICE) + layout.video_start, source_index(shuffled.to(DEVICE), layout)
+    arguments = (*indices, torch.arange(probes, device=DEVICE) * 97 + layout.video_start)
+    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    plain, fused = Stages().probe_errors(exact, *arguments), backend.stages().probe_errors(call, *arguments)
+    assert plain.shape == (2, 2)
+    torch.testing.assert_close(fused, plain, atol=1e-6, rtol=1e-3 if dtype == torch.float32 else 5e-2)
 
 
 def test_each_head_chooses_its_order(few_probes):

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, kernel
+from sparse_dit.backends.cuda.jit import kernel
+from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE
 from sparse_dit.compensation import ABSENT as _ABSENT
 
 ABSENT = tl.constexpr(_ABSENT)
@@ -75,6 +76,26 @@ def score_groups(
     tl.store(bias_ptr + offsets, tl.where(groups[None, :] < real_groups, bias, ABSENT), mask=real)
 
 
+@triton.jit
+def _first_order(
+    centroid_ptr, row, sum_ptr, factor, slope_ptr, publish, HEAD_DIM: tl.constexpr, PRECISION: tl.constexpr
+):
+    """`centroid @ slope`, the slope being `factor` times its sum. With `publish`, also stores the slope, transposed."""
+    channels = tl.arange(0, HEAD_DIM)
+    product = tl.zeros([row.shape[0], HEAD_DIM], tl.float32)
+    for first in tl.range(0, HEAD_DIM, 32, num_stages=1):
+        inner = first + tl.arange(0, 32)
+        slope = tl.load(sum_ptr + inner[:, None] * HEAD_DIM + channels[None, :]) * factor
+        if slope_ptr.dtype.element_ty == tl.float16:
+            slope = tl.clamp(slope, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+        slope = slope.to(slope_ptr.dtype.element_ty)
+        if publish:
+            tl.store(slope_ptr + channels[None, :] * HEAD_DIM + inner[:, None], slope)
+        centroid = tl.load(centroid_ptr + row[:, None] * HEAD_DIM + inner[None, :])
+        product = tl.dot(centroid, slope, product, input_precision=PRECISION)
+    return product
+
+
 @kernel
 def shift_rows(
     centroid_ptr,
@@ -82,6 +103,8 @@ def shift_rows(
     value_ptr,
     share_ptr,
     log_mass_ptr,
+    slope_sum_ptr,
+    mean_key_ptr,
     shift_ptr,
     rows: tl.int32,
     tokens: tl.int32,
@@ -94,7 +117,10 @@ def shift_rows(
     ROWS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """This program's part of what the stand-ins miss of each centroid's output. `share` is 0 for a kept group."""
+    """This program's part of what the stand-ins miss of each centroid's output. `share` is 0 for a kept group.
+
+    The first part also takes away the centroid's first-order term, and puts the slope after the mean keys.
+    """
     first_row, part, parts = tl.program_id(0) * ROWS, tl.program_id(1), tl.num_programs(1)
     head = tl.program_id(2).to(tl.int64)
     centroid = _rows_of(centroid_ptr + head * rows * HEAD_DIM, first_row, ROWS, rows, HEAD_DIM)
@@ -116,5 +142,13 @@ def shift_rows(
         within = tl.exp2(tl.minimum(logits * (scale * LOG2_E) - log_mass[:, None], 0.0))
         missed = within * share[:, None] - (share / GROUP)[:, None]
         shift = tl.dot(missed.to(value.dtype), value, shift, input_precision=PRECISION)
+    shift /= LIFT
+    # Before the loop, as its accumulator's start, this would make ptxas run the loop's multiplications one at a time.
+    if part == 0:
+        slope_sum_ptr += head * HEAD_DIM * HEAD_DIM
+        slope_ptr = mean_key_ptr + (head * (padded_groups + TILE) + padded_groups) * HEAD_DIM
+        factor = scale / ((stop_free_group - first_free_group) * GROUP)
+        own, publish = head * rows + tl.minimum(row, rows - 1), first_row == 0
+        shift -= _first_order(centroid_ptr, own, slope_sum_ptr, factor, slope_ptr, publish, HEAD_DIM, PRECISION)
     targets = ((head * parts + part) * rows + row)[:, None] * HEAD_DIM + channels[None, :]
-    tl.store(shift_ptr + targets, shift / LIFT, mask=(row < rows)[:, None])
+    tl.store(shift_ptr + targets, shift, mask=(row < rows)[:, None])

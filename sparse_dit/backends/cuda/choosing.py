@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sparse_dit.backends.cuda.centroids import ABSENT
-from sparse_dit.backends.cuda.tiles import kernel
+from sparse_dit.backends.cuda.jit import kernel
 
 CHUNK = tl.constexpr(256)
 
@@ -32,7 +32,7 @@ def _total_from(ranks_ptr, weights_ptr, columns, rank):
     total = tl.zeros([CHUNK], tl.float32)
     for start in range(0, columns, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        reached = tl.load(ranks_ptr + column, mask=column < columns, other=-1) >= rank
+        reached = (column < columns) & (tl.load(ranks_ptr + column, mask=column < columns) >= rank)
         if weights_ptr is None:
             total += reached.to(tl.float32)
         else:
@@ -71,11 +71,33 @@ def _count_for_top_p(log_mass_ptr, parts, ranks_ptr, masses_ptr, columns, top_p)
     return tl.where(lacking > 0, above + tl.minimum(tl.ceil((lacking - held) / tied_mass * tied), tied), 0).to(tl.int32)
 
 
+@triton.jit
+def _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, share_ptr, columns, groups_a_block, padded_groups):
+    """Strike one row's kept groups from its bias, and give each other group's share of the centroid's skipped mass."""
+    row = tl.program_id(0).to(tl.int64)
+    peak, total = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.float32)
+    for WRITE in tl.static_range(2):
+        for start in range(0, padded_groups, CHUNK):
+            group = start + tl.arange(0, CHUNK)
+            column = group // groups_a_block
+            skipped = tl.load(mask_ptr + row * columns + column, mask=column < columns, other=1) == 0
+            offsets, real = row * padded_groups + group, group < padded_groups
+            log_mass = tl.load(log_mass_ptr + offsets, mask=skipped, other=ABSENT)
+            if WRITE:
+                tl.store(share_ptr + offsets, tl.where(skipped, tl.exp(log_mass - peak) / total, 0.0), mask=real)
+                tl.store(bias_ptr + offsets, ABSENT, mask=real & ~skipped)
+            else:
+                new_peak = tl.maximum(peak, tl.max(log_mass))
+                total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(log_mass - new_peak))
+                peak = new_peak
+
+
 @kernel
 def choose_blocks(
     score_ptr,
     log_mass_ptr,
-    row_stride: tl.int64,
+    bias_ptr,
+    row_stride: tl.int32,
     parts: tl.int32,
     ranks_ptr,
     masses_ptr,
@@ -94,7 +116,10 @@ def choose_blocks(
     tiles_a_block: tl.int32,
     key_tiles: tl.int32,
 ):
-    """One row's mask and tile list, from `parts` scores and masses for each block. A `top_p` of 1 is none."""
+    """One row's mask and tile list, from `parts` scores and masses for each block. A `top_p` of 1 is none.
+
+    With a bias, the parts are groups that get stand-ins, and their shares take the place of their scores.
+    """
     row = tl.program_id(0).to(tl.int64)
     ranks_ptr += row * columns
     for start in range(0, columns, CHUNK):
@@ -128,26 +153,6 @@ def choose_blocks(
             tl.store(tiles_ptr + row * width + places + i, column * tiles_a_block + i, mask=listed)
         room, count = room - tl.sum(tied), count + tl.sum(tiles)
     tl.store(counts_ptr + row, count)
-
-
-@kernel
-def share_skipped(
-    mask_ptr, log_mass_ptr, bias_ptr, share_ptr, columns: tl.int32, groups_a_block: tl.int32, padded_groups: tl.int32
-):
-    """Strike one row's kept groups from its bias, and give each other group's share of the centroid's skipped mass."""
-    row = tl.program_id(0).to(tl.int64)
-    peak, total = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.float32)
-    for WRITE in tl.static_range(2):
-        for start in range(0, padded_groups, CHUNK):
-            group = start + tl.arange(0, CHUNK)
-            column = group // groups_a_block
-            skipped = tl.load(mask_ptr + row * columns + column, mask=column < columns, other=1) == 0
-            offsets, real = row * padded_groups + group, group < padded_groups
-            log_mass = tl.load(log_mass_ptr + offsets, mask=skipped, other=ABSENT)
-            if WRITE:
-                tl.store(share_ptr + offsets, tl.where(skipped, tl.exp(log_mass - peak) / total, 0.0), mask=real)
-                tl.store(bias_ptr + offsets, ABSENT, mask=real & ~skipped)
-            else:
-                new_peak = tl.maximum(peak, tl.max(log_mass))
-                total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(log_mass - new_peak))
-                peak = new_peak
+    if bias_ptr is not None:
+        tl.debug_barrier()
+        _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, score_ptr, columns, parts, row_stride)

@@ -6,11 +6,12 @@ The online softmax is FlashAttention's (arXiv 2205.14135).
 import triton
 import triton.language as tl
 
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, kernel, token_offsets
+from sparse_dit.backends.cuda.jit import kernel
+from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, token_offsets
 
 
 @triton.jit
-def _absorb(logits, value, acc, peak, mass, PRECISION: tl.constexpr):
+def absorb(logits, value, acc, peak, mass, PRECISION: tl.constexpr):
     """One step of the online softmax, in base 2. Also returns how the old weights shrank, and the new weights' sum."""
     new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights = tl.exp2(logits - new_peak[:, None])
@@ -96,7 +97,7 @@ def flash_attention(
             logits = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
             if LAST:
                 logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
-            acc, peak, mass, _, _ = _absorb(logits, value, acc, peak, mass, PRECISION)
+            acc, peak, mass, _, _ = absorb(logits, value, acc, peak, mass, PRECISION)
 
     channels = tl.arange(0, HEAD_DIM)
     if STAND_INS:
@@ -110,7 +111,7 @@ def flash_attention(
             scores = tl.dot(query, tl.trans(tl.load(stand_in_keys_ptr + offsets)), input_precision=PRECISION)
             scores = (scores * scale + tl.load(bias_ptr + row * groups + members)[None, :]) * LOG2_E
             means = tl.load(stand_in_values_ptr + offsets)
-            acc, peak, mass, shrink, added = _absorb(scores, means, acc, peak, mass, PRECISION)
+            acc, peak, mass, shrink, added = absorb(scores, means, acc, peak, mass, PRECISION)
             skipped_mass = skipped_mass * shrink + added
         slope = tl.load(stand_in_keys_ptr + (groups + channels[None, :]) * HEAD_DIM + channels[:, None])
         first_order = tl.dot(query, slope, input_precision=PRECISION)

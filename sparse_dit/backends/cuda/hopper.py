@@ -10,7 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, unspecialised
+from sparse_dit.backends.cuda.jit import kernel
+from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE
 
 HALF = gl.constexpr(64)
 
@@ -327,4 +328,4 @@ def _hopper_attention(
     )
 
 
-hopper_attention = gluon.jit(_hopper_attention, do_not_specialize=unspecialised(_hopper_attention))
+hopper_attention = kernel(_hopper_attention, gluon.jit)

@@ -4,14 +4,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sparse_dit.backends.cuda import clusters, launch
+from sparse_dit.backends.cuda import launch, ordering
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.planning import FusedPlan, choose, make_plan
-from sparse_dit.backends.cuda.rehearsal import finish_rehearsal, start_rehearsal
+from sparse_dit.backends.cuda.probes import probe_errors
+from sparse_dit.backends.cuda.rehearsal import rehearse
 from sparse_dit.budget import Budget
 from sparse_dit.methods.call import Call
 from sparse_dit.methods.stages import Plan, Stages
 from sparse_dit.ordering import Order
+from sparse_dit.ordering.clusters import Side
 from sparse_dit.packing import pack, source_index, unpack
 from sparse_dit.selection import count_pairs, pooled_log_mass
 
@@ -27,24 +29,22 @@ class FusedStages(Stages):
         output = pack(call.output, layout) if in_place else query.new_empty(query.shape)
         with on_device(query):
             log_mass = pooled_log_mass(query, key, budget.block_shape, scale)
-            mask, lists = choose(log_mass, log_mass, 1, budget, budget.free_rows)
+            mask, lists = choose(log_mass, log_mass, budget, budget.free_rows)
             launch.attend_tiles(query[None], key[None], value[None], output[None], lists, scale)
         if not in_place:
             unpack(output, 0, layout, call.output)
         return _count_pairs(mask, budget)
 
-    def cluster(self, tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
-        start_rehearsal(tokens)
-        with on_device(tokens):
-            return clusters.cluster_order(launch.computable(tokens), metric, block_size, leaf_size)
+    def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
+        with on_device(key.tokens):
+            rehearse(key.tokens.device, key.tokens.dtype, key.tokens.shape[-1])
+            return ordering.cluster_orders(
+                *(side._replace(tokens=launch.computable(side.tokens)) for side in (query, key))
+            )
 
-    def probe(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
-        # The tensor cores do a probe's whole row in less time than plain torch takes over the probe alone.
+    def probe_errors(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
         with on_device(call.query):
-            plan = make_plan(_for_kernels(call), query_index, key_index, range(len(probes)))
-            output = plan.query.new_empty(call.query.shape)
-            plan.run(output)
-        return output.index_select(1, probes)
+            return probe_errors(_for_kernels(call), query_index, key_index, probes)
 
     def plan(self, call: Call, order: Order) -> FusedPlan:
         """Unlike the plain plan, this has the rows of the border too: alone, they would leave most of the GPU idle."""
@@ -63,7 +63,6 @@ class FusedStages(Stages):
 
 
 def _for_kernels(call: Call) -> Call:
-    finish_rehearsal(call.query)
     query, key, value, scale = launch.kernel_inputs(call.query, call.key, call.value, call.scale)
     return replace(call, query=query, key=key, value=value, scale=scale)
 

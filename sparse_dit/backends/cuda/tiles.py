@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dit.backends.cuda.jit import kernel
 from sparse_dit.blocks import count_blocks
 
 TILE = tl.constexpr(128)
@@ -21,17 +22,6 @@ class TileLists(NamedTuple):
     """Int32 [batch x heads, rows]"""
     row_size: int
     """Queries that share a row: a multiple of the tile."""
-
-
-def kernel(function: object) -> triton.JITFunction:
-    """`triton.jit`, compiled once for all lengths: Triton would specialise on integers being 1 or multiples of 16."""
-    return triton.jit(function, do_not_specialize=unspecialised(function))
-
-
-def unspecialised(function: object) -> list[str]:
-    """The integers, and the pointer to an order: a slice of its heads has any alignment."""
-    integers = [name for name, kind in function.__annotations__.items() if kind in (tl.int32, tl.int64)]
-    return [*integers, "index_ptr"]
 
 
 @triton.jit

@@ -1,0 +1,52 @@
+"""How a function becomes a kernel: compiled once for all lengths, with launches that can be recorded, not run."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import triton
+import triton.language as tl
+
+Compilations = dict[Hashable, Callable[[], None]]
+
+_recorded: ContextVar[Compilations | None] = ContextVar("recorded", default=None)
+
+
+class Kernel:
+    """Launched as Triton's are: `kernel[grid](*arguments, **constants)`."""
+
+    def __init__(self, jitted: triton.JITFunction) -> None:
+        self._jitted = jitted
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
+        recorded = _recorded.get()
+        return self._jitted[grid] if recorded is None else functools.partial(self._record, recorded)
+
+    def _record(self, recorded: Compilations, *arguments: Any, **constants: Any) -> None:
+        def compile_and_load() -> None:
+            # Indexing builds the launcher, for which Triton runs a C compiler.
+            self._jitted.warmup(*arguments, grid=(1,), **constants)[1, 1, 1]
+
+        recorded[(self, *constants.items())] = compile_and_load
+
+
+def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit) -> Kernel:
+    """Left alone, Triton would specialise on integers being 1 or multiples of 16, and on every pointer's alignment."""
+    arguments = function.__code__.co_varnames[: function.__code__.co_argcount]  # type: ignore[attr-defined]
+    integers = [name for name, kind in function.__annotations__.items() if kind in (tl.int32, tl.int64)]
+    # A slice of an order's heads has any alignment.
+    orders = [name for name in arguments if name.endswith("index_ptr")]
+    return Kernel(jit(function, do_not_specialize=[*integers, *orders]))
+
+
+@contextmanager
+def recording() -> Iterator[Compilations]:
+    """Within it this thread launches nothing. Each distinct kernel leaves a function that compiles it."""
+    recorded: Compilations = {}
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)
