@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="2",
         metavar="N",
-        help="time one dense step and N sparse ones (default: %(const)s), in place of whole clips",
+        help="time N dense steps and N sparse ones (default: %(const)s), in place of whole clips",
     )
     group.add_argument("--warmup-blocks", metavar="N", help="warm up on only the first N blocks, 2 or more")
     group.add_argument("--project-steps", metavar="N", help="also estimate a run of N steps from the timed ones")

@@ -24,7 +24,7 @@ class Protocol:
     modes: tuple[str, ...]
     """"eager", "compiled", or both in that order: compiling cannot be undone."""
     per_step: int | None = None
-    """Time one dense step and this many sparse ones, in place of whole clips."""
+    """Time this many steps of each side, in place of whole clips."""
     warmup_blocks: int | None = None
     project_steps: int | None = None
     """Also estimate a run of this many steps."""
@@ -74,16 +74,14 @@ def measure_latency(
 
 def _timed_run(subject: Subject, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
     """One run of the stock pipeline, or of the sparse one if there is a `config`."""
-    stop_after = None
-    if protocol.per_step is not None:
-        stop_after = 1 if config is None else protocol.per_step
-        config = config and config.replace(dense_steps=0, dense_last_steps=0)
+    if config and protocol.per_step is not None:
+        config = config.replace(dense_steps=0, dense_last_steps=0)
     # What the last run left in reference cycles would count towards this one's peak.
     gc.collect()
     graphs = compiled_graphs()
     with nullcontext() if config is None else subject.sparse(config) as processor:
         with peak_memory(subject.device) as memory:
-            stages = subject.run(stop_after=stop_after)
+            stages = subject.run(stop_after=protocol.per_step)
         stats = None if processor is None else processor.stats().to_dict()
     sparse_steps: list[int] = []
     ordering_steps: list[int] = []

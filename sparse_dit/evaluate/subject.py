@@ -63,5 +63,8 @@ class Subject:
         """Also raises, before any long run, if the model or the back end cannot take `config`."""
         dense_layers = config.dense_layers if blocks is None else min(config.dense_layers, blocks - 1)
         every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers)
-        with first_blocks(self.pipe, blocks), self.sparse(every_step):
+        with first_blocks(self.pipe, blocks), self.sparse(every_step) as processor:
             self.asking(steps=_WARM_UP_STEPS).run(stop_after=_WARM_UP_STEPS)
+            # So short a run has a higher break-even than the real one, and may have left the sparse kernels cold.
+            if not processor.stats().sparse_calls:
+                self.run(stop_after=_WARM_UP_STEPS)

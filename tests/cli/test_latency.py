@@ -5,6 +5,8 @@ import pytest
 import saved_pipes
 import torch
 
+from sparse_dit import engine
+from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
 from sparse_dit.evaluate import latency, random_weights
 from sparse_dit.evaluate.random_weights import BLUEPRINTS
@@ -102,6 +104,16 @@ def test_a_run_that_stays_dense_says_so(command, saved, capsys):
     assert "No call was sparse" in capsys.readouterr().out
 
 
+def test_the_warm_up_is_sparse_when_only_a_long_run_passes_the_break_even(command, saved, monkeypatch):
+    monkeypatch.setattr(PortableBackend, "break_even", lambda self, query, calls: 384 if calls > 2 else 385)
+    calls, attend = [], engine.attend
+    monkeypatch.setattr(engine, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
+    flag = command.index("--min-tokens")
+    by_default = command[:flag] + command[flag + 2 :]
+    assert main([*by_default, "--steps", "10", "--per-step", "--repeats", "1"]) == 0
+    assert len(calls) > saved()["modes"]["eager"]["sparse"][0]["stats"]["sparse_calls"] > 0
+
+
 @pytest.mark.parametrize(("name", "layers"), [("wan-14b", 3), ("hunyuanvideo", 6), ("cogvideox-5b", 3)])
 def test_random_weights_per_step_after_a_short_warm_up(narrow_blueprints, saved, name, layers):
     flags = ["--per-step", "2", "--repeats", "1", "--warmup-blocks", "2", "--guidance", "1", "--dtype", "float32"]
@@ -110,7 +122,7 @@ def test_random_weights_per_step_after_a_short_warm_up(narrow_blueprints, saved,
     (dense,), (sparse,), summary = results["modes"]["eager"].values()
     assert results["protocol"]["random_weights"]
     assert results["baseline"]["calls_per_step"] == pytest.approx(layers, abs=0.5)
-    assert (len(dense["step_s"]), dense["decode_s"]) == (1, None)
+    assert (len(dense["step_s"]), dense["decode_s"]) == (2, None)
     assert (sparse["sparse_steps"], sparse["ordering_steps"]) == ([0, 1], [0])
     assert sparse["stats"]["sparse_calls"] == 2 * (layers - 1)
     assert (summary["projection"]["steps"], summary["projection"]["sparse_steps"]) == (50, 40)
