@@ -150,8 +150,8 @@ def test_metrics_are_the_plain_ones(dtype, head_dim):
         ("text and padding", torch.float32, 64),
         ("large blocks", torch.float32, 128),
         ("top_p with no cap", torch.float32, 64),
-        ("video", torch.bfloat16, 128),
-        ("no grid", torch.float16, 64),
+        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
+        pytest.param("no grid", torch.float16, 64, marks=pytest.mark.cuda),
     ],
     ids=str,
 )
