@@ -11,7 +11,7 @@ from torch import nn
 
 from sparse_dit.integration import routing, ulysses
 from sparse_dit.integration.forward import Forward
-from sparse_dit.integration.layer import Layer
+from sparse_dit.integration.layer import TRACED_SHORT, Layer
 from sparse_dit.integration.progress import join_calling_pipeline
 from sparse_dit.integration.run import Clock, Run
 from sparse_dit.models import family_of
@@ -95,11 +95,14 @@ class Attachment:
         forward = Forward(self.clock.config, run, self._family, self._model.config, arguments)
         forward.checkpointed = torch.is_grad_enabled() and getattr(self._model, "gradient_checkpointing", False)
         for layer in self.layers:
-            layer.forward = forward
+            layer.forward, layer.traced_short = forward, False
 
     def end_pass(self, failed: bool) -> None:
         for layer in self.layers:
             layer.forward = None
+            if layer.traced_short:
+                layer.traced_short = False
+                layer.count_dense(TRACED_SHORT)
         if self._run is not None:
             self._run.end_pass(failed)
         self._run = None

@@ -1,6 +1,7 @@
 """The boundary with torch.compile: a layer's attention is one opaque operator.
 
-Dense or sparse is decided inside it, when it runs. Deciding in traced code would double the number of graphs.
+Dense or sparse is decided inside it, when it runs. Deciding in traced code would double the number of graphs,
+unless the length alone decides.
 """
 
 from collections.abc import Callable

@@ -15,9 +15,10 @@ import torch
 from diffusers.hooks._helpers import AttentionProcessorRegistry
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dit.integration import compiled
-from sparse_dit.integration.layer import BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
+from sparse_dit.integration.layer import ALWAYS_SHORT, BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
 
 LAYER_ATTRIBUTE = "_sparse_dit_layer"
 """Where an attention module keeps its `Layer`. Without one, a routed processor acts as stock."""
@@ -26,6 +27,8 @@ LAYER_ATTRIBUTE = "_sparse_dit_layer"
 # its layer with it.
 _active = threading.local()
 _stock_classes: dict[type, type] = {}
+# torch 2.6 cannot trace `statically_known_true`, and 2.11 is the oldest that is known to.
+_TRACES_STATIC_CHECKS = torch.__version__ >= "2.11"
 
 
 def check_routable(processor: object, name: str) -> None:
@@ -194,6 +197,12 @@ def _intercept(
         return None
     if not torch.compiler.is_compiling():
         return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatched, parallel_config)
+    # The operator's own cost would show on a short sequence. A length that varies keeps it, and so needs no new graph.
+    short = _TRACES_STATIC_CHECKS and statically_known_true(query.shape[axis] < ALWAYS_SHORT)
+    if short and layer.leaves_short_calls and parallel_config is None and query.device.type != "npu":
+        if number == 0:
+            layer.traced_short = True
+        return None
     # Autocast does not reach inside the operator, and torch 2.11 cannot trace `autocast_inputs`.
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)

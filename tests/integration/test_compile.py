@@ -7,6 +7,8 @@ import torch
 from tiny_pipes import run
 
 from integration.harness import attach, bare_wan, build, first_pass, make_processor, sparse_result
+from sparse_dit import backends
+from sparse_dit.integration.layer import ALWAYS_SHORT
 
 
 @pytest.fixture(autouse=True)
@@ -103,6 +105,38 @@ def test_new_sizes_make_no_more_graphs_than_stock():
     processor = attach(pipe, min_tokens=500)
     assert graphs_for_three_sizes(pipe, kwargs) <= graphs_for_three_sizes(*build("wan_t2v"))
     assert processor.stats().sparse_calls == 1
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="before torch 2.11 every call goes through the operator")
+@pytest.mark.parametrize(("name", "compile_"), [("wan_t2v", by_blocks), ("flux", wrapped), ("hunyuan_video", in_place)])
+def test_a_short_sequence_compiles_to_the_models_own_attention_and_is_counted(name, compile_):
+    pipe, kwargs = build(name)
+    kwargs["num_inference_steps"] = 2
+    processor, graphs = attach(pipe, min_tokens=None), []
+    expected, calls = run(pipe, kwargs), processor.stats().dense_calls
+    compile_(pipe, backend=counting(graphs), fullgraph=True)
+    assert torch.equal(run(pipe, kwargs), expected)
+    assert processor.stats().dense_reasons == {"fewer than min_tokens (at least 4096) tokens": calls}
+    assert graphs and not any("sparse_dit" in graph.code for graph in graphs)
+
+
+def test_a_graph_for_a_short_sequence_serves_neither_a_long_one_nor_other_settings():
+    pipe, kwargs = build("wan_t2v")
+    kwargs |= {"num_inference_steps": 2, "guidance_scale": 1.0}
+    by_blocks(pipe, backend="eager", fullgraph=True)
+    processor = attach(pipe, min_tokens=None, method="pooled")
+    run(pipe, kwargs)
+    run(pipe, kwargs, height=448, width=512)
+    assert processor.stats().sparse_calls == 1
+    processor = attach(pipe, min_tokens=0)
+    run(pipe, kwargs)
+    assert processor.stats().sparse_calls == 1
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_no_break_even_is_below_the_length_that_compiles_to_dense(backend):
+    widest = torch.empty(1, 1024, 1, 128)
+    assert all(backends.load(backend).break_even(widest, calls) >= ALWAYS_SHORT for calls in (1000, None))
 
 
 def test_a_compiled_function_may_call_the_transformer():
