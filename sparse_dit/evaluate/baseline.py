@@ -60,7 +60,9 @@ class Call:
         return replace(self, key=self.key.flip(-2), value=self.value.flip(-2), attn_mask=mask)
 
 
-class _Interceptor(TorchFunctionMode):
+class Interceptor(TorchFunctionMode):
+    """Within it, `handle` answers every call of `scaled_dot_product_attention`."""
+
     def __init__(self, handle: Callable[[Call], Tensor]) -> None:
         super().__init__()
         self._handle = handle
@@ -77,7 +79,7 @@ def intercept(pipe: Any, handle: Callable[[Call], Tensor]) -> Iterator[None]:
     forward = ExitStack()
 
     def enter(*_: Any) -> None:
-        forward.enter_context(_Interceptor(handle))
+        forward.enter_context(Interceptor(handle))
 
     with ExitStack() as hooks, forward:
         for transformer in denoisers(pipe):

@@ -8,25 +8,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.overrides import TorchFunctionMode
 
 from sparse_dit.attention import sparse_attention
 from sparse_dit.config import METHODS
+from sparse_dit.evaluate.baseline import Call, Interceptor
 
 MODEL = "facebook/dinov2-small"
 SIDE = 896
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is scaled_dot_product_attention:
-            self.calls.append(args[:3])
-        return func(*args, **kwargs or {})
 
 
 @torch.no_grad()
@@ -37,13 +26,19 @@ def layer_errors(model: Any, photograph: Image.Image, sparsity: float, side: int
     """
     pixels = torch.from_numpy(np.array(photograph.convert("RGB").resize((side, side), Image.Resampling.BICUBIC))) / 255
     pixels = (pixels - torch.tensor(_MEAN)) / torch.tensor(_STD)
-    with _Recorder() as recorder:
+    calls: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def record(call: Call) -> Tensor:
+        calls.append((call.query, call.key, call.value))
+        return call()
+
+    with Interceptor(record):
         model(pixels.permute(2, 0, 1)[None].to(model.device, model.dtype))
-    if not recorder.calls:
+    if not calls:
         raise ValueError(
             "the model made no call of scaled_dot_product_attention; load it with attn_implementation='sdpa'"
         )
-    for inputs in recorder.calls:
+    for inputs in calls:
         dense = scaled_dot_product_attention(*inputs)
         outputs = {
             method: sparse_attention(*inputs, sparsity=sparsity, method=method, min_tokens=0) for method in METHODS
