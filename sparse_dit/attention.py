@@ -50,7 +50,7 @@ def sparse_attention(
     tokens = key.shape[2]
     layouts = [Layout(tokens, None if grid is None else _checked_grid(grid, query.shape[2], tokens))] * len(query)
     route = engine.resolve(query, config)
-    too_short, skips = tokens < route.min_tokens, config.sparsity > 0 or config.top_p is not None
+    too_short, skips = tokens < route.min_tokens, engine.skips_blocks(config)
     if too_short and skips and config.min_tokens is None:
         warnings.warn(
             f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "

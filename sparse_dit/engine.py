@@ -38,6 +38,11 @@ class Result(NamedTuple):
     total_pairs: int
 
 
+def skips_blocks(config: SparseConfig) -> bool:
+    """Whether the settings ask for anything to be skipped. At sparsity 0, `top_p` still does."""
+    return config.sparsity > 0 or config.top_p is not None
+
+
 def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
     """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
     backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")

@@ -41,7 +41,7 @@ class Forward:
 
     def choose_backends(self, query: Tensor) -> None:
         query = autocast_inputs(query, query, query)[0]
-        if self.config.sparsity > 0 or self.config.top_p is not None:
+        if engine.skips_blocks(self.config):
             self.route = engine.resolve(query, self.config, self.run.sparse_steps)
         self.dense_backend = backends.dense_backend(self.config.backend, query)
         self.chosen = True
