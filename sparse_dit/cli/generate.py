@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         seconds = time.perf_counter() - began
     if destination is not None:
         _save(destination, clip, plan, config, processor.stats(), seconds, degree)
-        _report(destination, clip, processor.stats(), seconds)
+        _report(destination, clip, config, processor.stats(), seconds)
     return 0
 
 
@@ -118,10 +118,12 @@ def _with_absolute_paths(request: Request) -> Request:
     return replace(request, model=absolute(request.model), image=absolute(request.image))
 
 
-def _report(destination: Destination, clip: Clip, stats: Stats, seconds: float) -> None:
+def _report(destination: Destination, clip: Clip, config: SparseConfig, stats: Stats, seconds: float) -> None:
+    from sparse_dit.engine import skips_blocks
+
     frames, height, width, _ = clip.frames.shape
     print(f"\n{stats}\n")
-    if stats.requested_sparsity > 0 and stats.sparse_calls == 0:
+    if skips_blocks(config) and stats.sparse_calls == 0:
         print("No call was sparse, for the reasons above, so this is the dense clip.")
     if clip.audio is not None and destination.clip.suffix.lower() != ".mp4":
         print("The sound was left out: only an MP4 holds it.")

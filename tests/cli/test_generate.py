@@ -72,9 +72,12 @@ def test_saved_paths_work_from_another_folder(models, monkeypatch):
     assert Path("again.png").read_bytes() == Path("clip.png").read_bytes()
 
 
-def test_a_run_with_no_sparse_call_says_so(capsys):
-    assert main(["generate", "--frames", "1", "--height", "12", "--width", "12", "--steps", "2", "--min-tokens=5"]) == 0
-    assert "No call was sparse" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("settings", "warned"), [([], True), (["--sparsity=0", "--top-p=0.9"], True), (["--sparsity=0"], False)]
+)
+def test_a_run_that_should_have_been_sparse_says_so(settings, warned, capsys):
+    assert main(["generate", "--frames=1", "--height=12", "--width=12", "--steps=2", "--min-tokens=5", *settings]) == 0
+    assert ("No call was sparse" in capsys.readouterr().out) == warned
 
 
 @pytest.mark.parametrize(
