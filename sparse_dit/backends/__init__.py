@@ -52,6 +52,21 @@ def choose(
         if reason := load(name).refusal(query, block_shape, causal, return_lse):
             raise ValueError(f"backend {name!r} cannot serve this call: {reason}. Use backend='auto' or 'torch'")
         return load(name), ()
+    backend, notes = _auto(query, block_shape, causal, return_lse)
+    _announce(backend.name, notes)
+    return backend, notes
+
+
+def least_break_even(query: Tensor) -> int:
+    """The length below which `auto` leaves such heads to the model's own attention, whatever the method and the run."""
+    if dense_backend("auto", query) is not None:
+        return 0
+    return _auto(query, None, False, False)[0].break_even(query, None)
+
+
+def _auto(
+    query: Tensor, block_shape: BlockShape | None, causal: bool, return_lse: bool
+) -> tuple[Backend, tuple[str, ...]]:
     notes = []
     for candidate in AUTO_ORDER.get(query.device.type, ()):
         backend = load(candidate)
@@ -64,7 +79,6 @@ def choose(
         notes.append(f"passed over {candidate}: {reason}")
     else:
         backend = load("torch")
-    _announce(backend.name, tuple(notes))
     return backend, tuple(notes)
 
 

@@ -36,6 +36,7 @@ class Backend(ABC):
         """The length below which dense attention beats a sparse call on such heads, at the default sparsity.
 
         `ordered_calls` is how many calls share the cost of a first token order, or None where no order is made.
+        No number of calls may give a lower length than None does.
         """
         return self.min_tokens
 

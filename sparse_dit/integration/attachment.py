@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparse_dit import backends
 from sparse_dit.integration import routing, ulysses
 from sparse_dit.integration.forward import Forward
-from sparse_dit.integration.layer import TRACED_SHORT, Layer
+from sparse_dit.integration.layer import Layer
 from sparse_dit.integration.progress import join_calling_pipeline
 from sparse_dit.integration.run import Clock, Run
 from sparse_dit.models import family_of
@@ -55,6 +56,9 @@ class Attachment:
             routing.check_routable(layer.module.processor, layer.name)
         ulysses.ranks(getattr(model, "_parallel_config", None))
         self._parameters = _forward_parameters(model)
+        model_config: Any = model.config
+        self._no_query = 0, model_config.num_attention_heads, 0, model_config.attention_head_dim
+        """The shape of an empty query with this model's heads."""
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._routed: list[object] = []
         self._run: Run | None = None
@@ -85,7 +89,7 @@ class Attachment:
         self.clock.run.release()
 
     def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ulysses.ranks(vars(self._model).get("_parallel_config"))
+        ranks = ulysses.ranks(vars(self._model).get("_parallel_config"))
         self._route()
         join_calling_pipeline(self.clock)
         run = self._run = self.clock.run
@@ -94,15 +98,19 @@ class Attachment:
         arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
         forward = Forward(self.clock.config, run, self._family, self._model.config, arguments)
         forward.checkpointed = torch.is_grad_enabled() and getattr(self._model, "gradient_checkpointing", False)
+        # A rank's layers are given only a piece of the sequence.
+        short_below = (
+            backends.least_break_even(arguments["hidden_states"].new_empty(self._no_query)) if ranks == 1 else 0
+        )
         for layer in self.layers:
-            layer.forward, layer.traced_short = forward, False
+            layer.forward, layer.short_below, layer.traced_short = forward, short_below, False
 
     def end_pass(self, failed: bool) -> None:
         for layer in self.layers:
             layer.forward = None
             if layer.traced_short:
                 layer.traced_short = False
-                layer.count_dense(TRACED_SHORT)
+                layer.count_dense(f"fewer than min_tokens (at least {layer.short_below}) tokens")
         if self._run is not None:
             self._run.end_pass(failed)
         self._run = None

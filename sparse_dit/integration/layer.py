@@ -24,10 +24,6 @@ NOT_PLAIN = "the call is causal or has dropout"
 NO_FORWARD = "the transformer's hooks did not run"
 BYPASSED = "the model's processor made no plain self-attention call"
 
-ALWAYS_SHORT = 4096
-"""No back end but `reference` breaks even below this length, in any run."""
-TRACED_SHORT = f"fewer than min_tokens (at least {ALWAYS_SHORT}) tokens"
-
 _ADVICE = {
     UNKNOWN_STEP: "Call processor.set_step(index, total) before each step of your loop.",
     GRADIENTS: "For inference, run under torch.no_grad().",
@@ -74,8 +70,10 @@ class Layer:
         self._clock, self._call_per_sample = clock, call_per_sample
         self.forward: Forward | None = None
         config = clock.config
-        self.leaves_short_calls = config.min_tokens is None and config.backend in ("auto", "torch", "triton")
-        """Whether, off an NPU, a sequence below ALWAYS_SHORT is sure to go to the model's own attention."""
+        self.short_below = 0
+        """No run goes sparse below this length by default. Compiled code guards it, so it depends on no setting."""
+        self.leaves_short_calls = config.min_tokens is None and config.backend == "auto"
+        """Whether a sequence below `short_below` is sure to go to the model's own attention."""
         self.traced_short = False
         """Set by compiled code that has made such a call, for the end of the pass to count."""
         self._register()

@@ -15,10 +15,11 @@ import torch
 from diffusers.hooks._helpers import AttentionProcessorRegistry
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dit.integration import compiled
-from sparse_dit.integration.layer import ALWAYS_SHORT, BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
+from sparse_dit.integration.layer import BYPASSED, GRADIENTS, NOT_PLAIN, UNSUPPORTED_MASK, Layer
 
 LAYER_ATTRIBUTE = "_sparse_dit_layer"
 """Where an attention module keeps its `Layer`. Without one, a routed processor acts as stock."""
@@ -104,7 +105,7 @@ def _routed_call(stock: FunctionType) -> Callable[..., Any]:
     @_inline_only
     def call(self: object, attn: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(attn, LAYER_ATTRIBUTE, None)
-        if layer is None or _leave_to_model(layer, attn, kwargs) or _scores_are_skipped(attn):
+        if layer is None or _leave_to_model(layer, attn, args, kwargs) or _scores_are_skipped(attn):
             return stock(self, attn, *args, **kwargs)
         _active.layer, _active.home, _active.calls = layer, home, 0
         output = rebound(self, attn, *args, **kwargs)
@@ -124,18 +125,29 @@ def _inline_only(function: Any) -> Any:
 
 
 @_inline_only
-def _leave_to_model(layer: Layer, attn: torch.nn.Module, kwargs: dict[str, Any]) -> bool:
-    """Count the call, if its pass has turned out dense. Short sequences leave the device waiting for every check."""
-    if torch.compiler.is_dynamo_compiling():
-        return False
+def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Count the call, if it is known to be dense. Short sequences leave the device waiting for every check."""
+    # Perturbed guidance, by this keyword or by a hook, may leave attention out, and then there is no call to count.
+    if is_dynamo_compiling():
+        if not _is_short(layer, args, kwargs) or kwargs.get("all_perturbed") or _scores_are_skipped(attn):
+            return False
+        layer.traced_short = True
+        return True
     forward = layer.forward
-    if forward is None or not forward.left_to_model:
-        return False
-    # Perturbed guidance, by a hook or by this keyword, may leave attention out, and then there is no call to count.
-    if "_diffusers_hook" in vars(attn) or kwargs.get("all_perturbed"):
+    if forward is None or not forward.left_to_model or kwargs.get("all_perturbed") or "_diffusers_hook" in vars(attn):
         return False
     forward.run.tally.dense_reasons[forward.left_to_model] += 1
     return True
+
+
+@_inline_only
+def _is_short(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether all the sequences that a processor is given are short together. A length that varies never is."""
+    tokens = 0
+    for given in (*args, *kwargs.values()):
+        if isinstance(given, Tensor) and given.ndim == 3:
+            tokens += given.shape[1]
+    return _TRACES_STATIC_CHECKS and statically_known_true(tokens < layer.short_below) and layer.leaves_short_calls
 
 
 @_inline_only
@@ -197,12 +209,6 @@ def _intercept(
         return None
     if not torch.compiler.is_compiling():
         return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatched, parallel_config)
-    # The operator's own cost would show on a short sequence. A length that varies keeps it, and so needs no new graph.
-    short = _TRACES_STATIC_CHECKS and statically_known_true(query.shape[axis] < ALWAYS_SHORT)
-    if short and layer.leaves_short_calls and parallel_config is None and query.device.type != "npu":
-        if number == 0:
-            layer.traced_short = True
-        return None
     # Autocast does not reach inside the operator, and torch 2.11 cannot trace `autocast_inputs`.
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)

@@ -105,7 +105,7 @@ def test_a_run_that_stays_dense_says_so(command, saved, capsys):
 
 
 def test_the_warm_up_is_sparse_when_only_a_long_run_passes_the_break_even(command, saved, monkeypatch):
-    monkeypatch.setattr(PortableBackend, "break_even", lambda self, query, calls: 384 if calls > 2 else 385)
+    monkeypatch.setattr(PortableBackend, "break_even", lambda self, query, calls: 385 if calls in (1, 2) else 384)
     calls, attend = [], engine.attend
     monkeypatch.setattr(engine, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
     flag = command.index("--min-tokens")

@@ -8,7 +8,6 @@ from tiny_pipes import run
 
 from integration.harness import attach, bare_wan, build, first_pass, make_processor, sparse_result
 from sparse_dit import backends
-from sparse_dit.integration.layer import ALWAYS_SHORT
 
 
 @pytest.fixture(autouse=True)
@@ -134,9 +133,22 @@ def test_a_graph_for_a_short_sequence_serves_neither_a_long_one_nor_other_settin
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-def test_no_break_even_is_below_the_length_that_compiles_to_dense(backend):
-    widest = torch.empty(1, 1024, 1, 128)
-    assert all(backends.load(backend).break_even(widest, calls) >= ALWAYS_SHORT for calls in (1000, None))
+@pytest.mark.parametrize("heads", [2, 12, 1024])
+def test_no_run_breaks_even_sooner_than_one_that_makes_no_order(backend, heads):
+    query = torch.empty(0, heads, 0, 128)
+    break_even = backends.load(backend).break_even
+    assert all(break_even(query, calls) >= break_even(query, None) for calls in (1, 40, 1000))
+
+
+def test_the_length_that_compiles_to_dense_follows_the_back_end_and_the_heads(monkeypatch):
+    monkeypatch.setitem(backends.AUTO_ORDER, "cpu", ("triton",))
+    monkeypatch.setattr("sparse_dit.backends.cuda.interpreting", lambda: True)
+    if backends.load("triton").missing():
+        pytest.skip("needs Triton")
+    found = [
+        backends.least_break_even(torch.empty(0, heads, 0, size)) for heads, size in ((12, 128), (40, 128), (12, 96))
+    ]
+    assert found == [14_101, 8192, 4096]
 
 
 def test_a_compiled_function_may_call_the_transformer():

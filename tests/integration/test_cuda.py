@@ -62,6 +62,16 @@ def test_a_compiled_pipeline_matches_the_eager_one():
     assert relative_error(sparse_run(pipe, kwargs), expected) < 0.05
 
 
+def test_a_short_compiled_sequence_equals_stock_and_is_counted():
+    torch.compiler.reset()
+    pipe, kwargs = on_gpu("wan_t2v")
+    pipe.transformer.compile_repeated_blocks(fullgraph=True)
+    expected = run(pipe, kwargs)
+    processor = attach(pipe, min_tokens=None)
+    assert torch.equal(run(pipe, kwargs), expected)
+    assert processor.stats().sparse_calls == 0 < processor.stats().dense_calls
+
+
 def test_inductors_cuda_graphs_do_not_freeze_the_choice_of_dense_or_sparse():
     torch.compiler.reset()
     pipe, kwargs = on_gpu("wan_t2v")

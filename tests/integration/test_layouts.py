@@ -9,7 +9,8 @@ from PIL import Image
 from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN, run
 
 from integration.harness import attach, build, first_pass, make_processor, needs
-from sparse_dit.integration import geometry
+from sparse_dit import backends
+from sparse_dit.integration import geometry, routing
 from sparse_dit.integration.geometry import Geometry
 from sparse_dit.integration.padding import read_padding
 from sparse_dit.layout import Layout
@@ -39,6 +40,28 @@ def nudge(name, latents, grid, place, references=0):
         steps = [size // count for size, count in zip(video.shape[2:], (grid[0] + references, *grid[1:]), strict=True)]
         video[:, :, (frame + references) * steps[0], row * steps[1], column * steps[2]] += 1
     return latents
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="before torch 2.11 every call goes through the operator")
+@pytest.mark.parametrize("name", SPARSE_FAMILIES)
+def test_compiled_code_judges_a_call_short_by_its_real_heads_and_length(name, sparse_calls, monkeypatch):
+    pipe, kwargs = build(name)
+    arguments = first_pass(pipe, kwargs)
+    layers = one_pass(pipe.transformer, arguments, sparsity=0.3).sparse_calls
+    heads = {(call.query.shape[1], call.query.shape[3]) for call in sparse_calls}
+    lengths = [call.query.shape[2] for call in sparse_calls]
+    monkeypatch.setattr(routing, "is_dynamo_compiling", lambda: True)
+
+    def judged_short(below):
+        def least_break_even(query):
+            assert {(query.shape[1], query.shape[3])} == heads
+            return below
+
+        monkeypatch.setattr(backends, "least_break_even", least_break_even)
+        reasons = one_pass(pipe.transformer, arguments, min_tokens=None).dense_reasons
+        return reasons.get(f"fewer than min_tokens (at least {below}) tokens", 0)
+
+    assert (judged_short(min(lengths)), judged_short(max(lengths) + TEXT_LEN + 1)) == (0, layers)
 
 
 @pytest.mark.parametrize("name", SPARSE_FAMILIES)
