@@ -65,7 +65,8 @@ def test_a_compiled_pipeline_matches_the_eager_one():
 def test_a_short_compiled_sequence_equals_stock_and_is_counted():
     torch.compiler.reset()
     pipe, kwargs = on_gpu("wan_t2v")
-    pipe.transformer.compile_repeated_blocks(fullgraph=True)
+    # Inductor otherwise tunes its reductions by timing them, so two builds of one graph can round differently.
+    pipe.transformer.compile_repeated_blocks(fullgraph=True, options={"deterministic": True})
     expected = run(pipe, kwargs)
     processor = attach(pipe, min_tokens=None)
     assert torch.equal(run(pipe, kwargs), expected)
