@@ -62,12 +62,12 @@ def summary(samples: list[tuple[float, float]]) -> list[str]:
 def measure(duration_s: int) -> str:
     import torch
 
-    from sparse_dit.evaluate.devices import choose_device
-    from sparse_dit.evaluate.environment import describe, environment
-    from sparse_dit.evaluate.random_weights import BLUEPRINTS, build_pipeline
-    from sparse_dit.evaluate.stacks import compile_blocks
-    from sparse_dit.evaluate.tables import text_table
-    from sparse_dit.evaluate.timing import clock
+    from sparse_dit.tools.loading.devices import choose_device
+    from sparse_dit.tools.loading.random_weights import BLUEPRINTS, build_pipeline
+    from sparse_dit.tools.measuring.stacks import compile_blocks
+    from sparse_dit.tools.measuring.timing import clock
+    from sparse_dit.tools.output.environment import describe, environment
+    from sparse_dit.tools.output.tables import text_table
 
     device = choose_device(None)
     if device.type != "cuda":
@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--seconds", default="20", metavar="N", help="of timing at each length (default: 20)")
     args = parser.parse_args()
 
-    from sparse_dit.parsing import parse_at_least
+    from sparse_dit.text.parsing import parse_at_least
 
     try:
         print(measure(parse_at_least("--seconds", args.seconds, 1)))

@@ -17,8 +17,8 @@ def main() -> None:
     from transformers import AutoModel
 
     from sparse_dit.config import METHODS, SparseConfig
-    from sparse_dit.evaluate import dinov2
-    from sparse_dit.evaluate.tables import text_table
+    from sparse_dit.tools.accuracy import dinov2
+    from sparse_dit.tools.output.tables import text_table
 
     try:
         sparsity = SparseConfig(sparsity=args.sparsity).sparsity

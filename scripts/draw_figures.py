@@ -10,15 +10,14 @@ from matplotlib.patches import Rectangle
 from PIL import Image
 
 from sparse_dit import SparseAttnProcessor, SparseConfig, backends, sparse_attention
-from sparse_dit.budget import make_budget
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.stages import Stages, select_pooled
 from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
-from sparse_dit.evaluate.baseline import intercept
-from sparse_dit.layout import Layout
-from sparse_dit.methods.call import Call
 from sparse_dit.methods.clustered import current_order
-from sparse_dit.methods.pooled import select_pooled
-from sparse_dit.methods.stages import Stages
-from sparse_dit.ordering import OrderSlot
+from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.tools.measuring.baseline import intercept
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "figures"
 STEP, LAYER, HEAD, BLOCK = 7, 5, 1, 128

@@ -8,21 +8,20 @@ The exports load on first use, because importing torch and diffusers takes secon
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sparse_dit.pipeline import add_pipeline_method
+from sparse_dit.pipelines.import_hook import add_pipeline_method
 
 if TYPE_CHECKING:
-    from sparse_dit.attention import sparse_attention
+    from sparse_dit.api import block_sparse_attention, sparse_attention
     from sparse_dit.config import SparseConfig
-    from sparse_dit.operator import block_sparse_attention
-    from sparse_dit.processor import SparseAttnProcessor
+    from sparse_dit.pipelines.processor import SparseAttnProcessor
 
 __all__ = ["SparseAttnProcessor", "SparseConfig", "block_sparse_attention", "sparse_attention"]
 
 _HOMES = {
-    "SparseAttnProcessor": "processor",
+    "SparseAttnProcessor": "pipelines.processor",
     "SparseConfig": "config",
-    "block_sparse_attention": "operator",
-    "sparse_attention": "attention",
+    "block_sparse_attention": "api",
+    "sparse_attention": "api",
 }
 
 

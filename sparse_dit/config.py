@@ -13,8 +13,8 @@ from typing import Any
 
 import yaml
 
-from sparse_dit import parsing
-from sparse_dit.files import write_atomic
+from sparse_dit.text import parsing
+from sparse_dit.text.files import write_atomic
 
 BLOCK_SIZES = (128, 256, 512, 1024)
 BACKENDS = ("auto", "reference", "torch", "triton", "npu", "blitz", "mindie")

@@ -18,12 +18,12 @@ from triton.runtime.jit import JITFunction
 
 from sparse_dit import SparseConfig, backends
 from sparse_dit.backends.cuda import launch
-from sparse_dit.budget import make_budget
-from sparse_dit.layout import Layout
-from sparse_dit.methods.call import Call
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.ordering.clusters import Side
+from sparse_dit.core.ordering.order import Order
 from sparse_dit.methods.probing import best_order
-from sparse_dit.ordering import Order
-from sparse_dit.ordering.clusters import Side
 
 
 def install(arch):

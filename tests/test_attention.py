@@ -8,8 +8,9 @@ from contract import assert_matches, masked_attention
 from scenes import clumped, error_of
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparse_dit import SparseConfig, backends, block_sparse_attention, engine, sparse_attention
-from sparse_dit.layout import Layout
+from sparse_dit import SparseConfig, backends, block_sparse_attention, sparse_attention
+from sparse_dit.core.layout import Layout
+from sparse_dit.runtime import engine
 
 both_methods = pytest.mark.parametrize("method", ["pooled", "clustered"])
 

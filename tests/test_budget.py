@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparse_dit import SparseConfig
-from sparse_dit.budget import make_budget
-from sparse_dit.layout import Layout
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.layout import Layout
 
 
 def budget_of(layout, block_shape=(128, 128), **settings):

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenes import clumped, error_of, local
 
-from sparse_dit import SparseConfig, engine, sparse_attention
-from sparse_dit.layout import Layout
-from sparse_dit.ordering import OrderSlot
-from sparse_dit.ordering.clusters import cluster_order, metric_of
-from sparse_dit.ordering.tiles import tile_order
+from sparse_dit import SparseConfig, sparse_attention
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.ordering.boxes import tile_order
+from sparse_dit.core.ordering.clusters import cluster_order, metric_of
+from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.runtime import engine
 
 
 def attend(inputs, layout, slot):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sparse_dit.files import atomic_path, read_text, write_atomic
+from sparse_dit.text.files import atomic_path, read_text, write_atomic
 
 TEXT = "un café à Kyoto 京都\nsecond line\n"
 

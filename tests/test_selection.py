@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from sparse_dit.budget import Budget
-from sparse_dit.layout import Border
-from sparse_dit.selection import count_pairs, pooled_log_mass, select
+from sparse_dit.core.budget import Budget
+from sparse_dit.core.layout import Border
+from sparse_dit.core.selection import count_pairs, pooled_log_mass, select
 
 
 def kept(masses, keep, left=0, right=0, top_p=None):

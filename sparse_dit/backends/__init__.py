@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape, error_line
 from sparse_dit.backends.verification import Trial, verify
+from sparse_dit.core.backend import Backend, error_line
+from sparse_dit.core.operator import BlockShape
 
 if TYPE_CHECKING:
     from sparse_dit.backends.ascend.adapter import AscendBackend

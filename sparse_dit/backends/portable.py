@@ -6,8 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape
-from sparse_dit.blocks import split_blocks, to_sabi
+from sparse_dit.backends.ascend.dense import fused_attention
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.blocks import split_blocks, to_sabi
+from sparse_dit.core.operator import BlockShape
 
 # Gathered keys per tile. A CPU wants them in its cache; an accelerator wants few launches.
 CPU_TILE_KEYS = 12_288
@@ -84,6 +86,10 @@ class PortableBackend(Backend):
             empty = empty[:, :, row] | (causal & (position < first_key[:, :, row]))
             output, lse = torch.where(empty[..., None], 0.0, output), torch.where(empty, -torch.inf, lse)
         return output, lse if return_lse else None
+
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None
+        return super().dense(query, key, value, scale) if output is None else output
 
     def _tile_rows(self, row_pairs: int, on_cpu: bool) -> int:
         rows = max((self.tile_keys or (CPU_TILE_KEYS if on_cpu else DEVICE_TILE_KEYS)) * 128 // row_pairs, 1)

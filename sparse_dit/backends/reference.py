@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.operator import BlockShape
 
 
 class ReferenceBackend(Backend):

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape
-from sparse_dit.blocks import count_blocks
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.operator import BlockShape
 
 MIN_TOKENS = 8192
 """Blitz routes shorter calls differently, so they cannot show whether it honours a sabi."""

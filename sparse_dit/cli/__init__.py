@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from sparse_dit import parsing
+from sparse_dit.text import parsing
 
 COMMANDS = {
     "generate": "make a clip with sparse attention",

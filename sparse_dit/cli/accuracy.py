@@ -9,18 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparse_dit import parsing
 from sparse_dit.cli import flags
 from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
 from sparse_dit.config import SparseConfig
-from sparse_dit.evaluate import grid
-from sparse_dit.evaluate.prompts import read_prompts
-from sparse_dit.evaluate.request import Request
-from sparse_dit.evaluate.tables import csv_text, text_table
-from sparse_dit.files import write_atomic
+from sparse_dit.text import parsing
+from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.accuracy import grid
+from sparse_dit.tools.loading.prompts import read_prompts
+from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.tables import csv_text, text_table
 
 if TYPE_CHECKING:
-    from sparse_dit.evaluate.sweep import Sweep
+    from sparse_dit.tools.accuracy.sweep import Sweep
 
 _DEFAULT_SWEEP = "sparsity=0.7,0.85"
 
@@ -60,12 +60,13 @@ def run(args: argparse.Namespace) -> int:
     if args.output is not None and not args.output.strip():
         raise ValueError("--output is empty; give a folder")
 
-    from sparse_dit.evaluate import accuracy_summary, loading
-    from sparse_dit.evaluate.environment import environment
-    from sparse_dit.evaluate.metrics import load_lpips
-    from sparse_dit.evaluate.store import Case, conditions, digest, open_store
-    from sparse_dit.evaluate.subject import Subject
-    from sparse_dit.evaluate.sweep import Sweep
+    from sparse_dit.tools.accuracy import summary as accuracy_summary
+    from sparse_dit.tools.accuracy.metrics import load_lpips
+    from sparse_dit.tools.accuracy.store import Case, conditions, digest, open_store
+    from sparse_dit.tools.accuracy.sweep import Sweep
+    from sparse_dit.tools.loading import checkpoints as loading
+    from sparse_dit.tools.measuring.runner import Subject
+    from sparse_dit.tools.output.environment import environment
 
     plan = loading.resolve(replace(request, prompt=prompts[0]))
     for prompt in prompts:
@@ -124,9 +125,9 @@ def _decibels(typed: str) -> float:
 
 
 def _conclude(sweep: Sweep, min_psnr: float | None) -> int:
-    from sparse_dit.evaluate import accuracy_summary
-    from sparse_dit.evaluate.environment import describe
-    from sparse_dit.evaluate.report import render_report
+    from sparse_dit.tools.accuracy import summary as accuracy_summary
+    from sparse_dit.tools.accuracy.report import render_report
+    from sparse_dit.tools.output.environment import describe
 
     store, rows = sweep.store, accuracy_summary.summarise(sweep)
     assert sweep.floor is not None

@@ -7,10 +7,10 @@ import json
 import textwrap
 from typing import Any
 
-from sparse_dit import parsing
 from sparse_dit.config import BACKENDS, parse_block_shape
-from sparse_dit.evaluate.request import Request
-from sparse_dit.evaluate.tables import text_table
+from sparse_dit.text import parsing
+from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.tables import text_table
 
 _NAMES = tuple(name for name in BACKENDS if name != "auto")
 _TIMED = ("kernel", "pooled", "clustered")
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from sparse_dit.backends.verification import DEFAULT_TOKENS, MIN_TOKENS
-    from sparse_dit.evaluate.devices import choose_device, make_current
-    from sparse_dit.evaluate.doctor import Workload, diagnose
+    from sparse_dit.tools.doctor.checks import Workload, diagnose
+    from sparse_dit.tools.loading.devices import choose_device, make_current
 
     device = choose_device(request.device)
     make_current(device)

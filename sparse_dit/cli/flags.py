@@ -9,9 +9,9 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
-from sparse_dit import parsing
 from sparse_dit.config import SparseConfig
-from sparse_dit.evaluate.request import Request
+from sparse_dit.text import parsing
+from sparse_dit.tools.loading.request import Request
 
 logger = logging.getLogger(__name__)
 

@@ -10,17 +10,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sparse_dit import parsing
 from sparse_dit.cli import flags
 from sparse_dit.config import SparseConfig
-from sparse_dit.evaluate.request import Request, check_prompts
-from sparse_dit.files import write_atomic
+from sparse_dit.text import parsing
+from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.loading.request import Request, check_prompts
 
 if TYPE_CHECKING:
-    from sparse_dit.evaluate.destination import Destination
-    from sparse_dit.evaluate.loading import Plan
-    from sparse_dit.evaluate.video import Clip
-    from sparse_dit.stats import Stats
+    from sparse_dit.runtime.stats import Stats
+    from sparse_dit.tools.loading.checkpoints import Plan
+    from sparse_dit.tools.output.destination import Destination
+    from sparse_dit.tools.output.video import Clip
 
 FORMAT_VERSION = 1
 
@@ -44,9 +44,10 @@ def run(args: argparse.Namespace) -> int:
     if request.model is not None and request.prompt is None:
         raise ValueError(f"say what {request.model} should show with --prompt TEXT")
 
-    from sparse_dit.evaluate import calling, distributed, loading
-    from sparse_dit.evaluate.destination import choose_destination
-    from sparse_dit.processor import SparseAttnProcessor
+    from sparse_dit.pipelines.processor import SparseAttnProcessor
+    from sparse_dit.tools.loading import calling, distributed
+    from sparse_dit.tools.loading import checkpoints as loading
+    from sparse_dit.tools.output.destination import choose_destination
 
     if degree > 1:
         request = replace(request, device=distributed.device_of_this_process(request.device))
@@ -91,8 +92,8 @@ def _degree(typed: str) -> int:
 def _save(
     destination: Destination, clip: Clip, plan: Plan, config: SparseConfig, stats: Stats, seconds: float, degree: int
 ) -> None:
-    from sparse_dit.evaluate.environment import environment
-    from sparse_dit.evaluate.video import write_clip
+    from sparse_dit.tools.output.environment import environment
+    from sparse_dit.tools.output.video import write_clip
 
     write_clip(destination.clip, clip)
     config.to_yaml(destination.settings, generation=_with_absolute_paths(plan.request).to_dict())
@@ -119,7 +120,7 @@ def _with_absolute_paths(request: Request) -> Request:
 
 
 def _report(destination: Destination, clip: Clip, config: SparseConfig, stats: Stats, seconds: float) -> None:
-    from sparse_dit.engine import skips_blocks
+    from sparse_dit.runtime.engine import skips_blocks
 
     frames, height, width, _ = clip.frames.shape
     print(f"\n{stats}\n")

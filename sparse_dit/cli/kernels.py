@@ -6,11 +6,11 @@ import argparse
 import itertools
 from pathlib import Path
 
-from sparse_dit import parsing
 from sparse_dit.cli.measuring import announce, show
 from sparse_dit.config import BLOCK_SIZES, SparseConfig, parse_block_shape
-from sparse_dit.evaluate.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
-from sparse_dit.evaluate.request import Request
+from sparse_dit.text import parsing
+from sparse_dit.tools.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
+from sparse_dit.tools.loading.request import Request
 
 _SPARSITIES = ("0", "0.3", "0.5", "0.7", "0.85", "0.9")
 _FEWER_SPARSITIES = ("0", "0.7", "0.9")
@@ -42,10 +42,10 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from sparse_dit.backends import check_installed
-    from sparse_dit.evaluate.devices import choose_device, has_bfloat16, make_current
-    from sparse_dit.evaluate.environment import environment
-    from sparse_dit.evaluate.kernels import report
-    from sparse_dit.evaluate.kernels.run import run_sweep
+    from sparse_dit.tools.kernels import report
+    from sparse_dit.tools.kernels.run import run_sweep
+    from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.tools.output.environment import environment
 
     device = choose_device(request.device)
     make_current(device)

@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparse_dit import parsing
 from sparse_dit.cli import flags
 from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
-from sparse_dit.evaluate.random_weights import BLUEPRINTS, blueprint_name
-from sparse_dit.evaluate.request import Request
-from sparse_dit.files import write_atomic
+from sparse_dit.text import parsing
+from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.loading.random_weights import BLUEPRINTS, blueprint_name
+from sparse_dit.tools.loading.request import Request
 
 if TYPE_CHECKING:
-    from sparse_dit.evaluate.subject import Subject
+    from sparse_dit.tools.measuring.runner import Subject
 
 _LEAST = {"repeats": 1, "per_step": 1, "warmup_blocks": 2, "project_steps": 1}
 
@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
     config = flags.for_the_demo(config, request) if blueprint is None else config
     path = _results_path(args.output)
 
-    from sparse_dit.evaluate.latency import Protocol, measure_latency
-    from sparse_dit.evaluate.latency_text import heading, mode_text
+    from sparse_dit.tools.latency.runs import Protocol, measure_latency
+    from sparse_dit.tools.latency.text import heading, mode_text
 
     protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
     subject = _load(request) if blueprint is None else _build(blueprint, request)
@@ -111,8 +111,8 @@ def _results_path(output: str) -> Path:
 
 
 def _load(request: Request) -> Subject:
-    from sparse_dit.evaluate.loading import load_pipeline, resolve
-    from sparse_dit.evaluate.subject import Subject
+    from sparse_dit.tools.loading.checkpoints import load_pipeline, resolve
+    from sparse_dit.tools.measuring.runner import Subject
 
     plan = resolve(request)
     return Subject(load_pipeline(plan), plan.device, plan.request)
@@ -122,10 +122,10 @@ def _build(name: str, request: Request) -> Subject:
     import diffusers
     import torch
 
-    from sparse_dit.evaluate.calling import with_defaults
-    from sparse_dit.evaluate.devices import choose_device, has_bfloat16, make_current
-    from sparse_dit.evaluate.random_weights import build_pipeline
-    from sparse_dit.evaluate.subject import Subject
+    from sparse_dit.tools.loading.calling import with_defaults
+    from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.tools.loading.random_weights import build_pipeline
+    from sparse_dit.tools.measuring.runner import Subject
 
     blueprint, device = BLUEPRINTS[name], choose_device(request.device)
     size = {side: getattr(request, side) or getattr(blueprint, side) for side in ("height", "width", "frames")}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from sparse_dit.demo.vocabulary import DEFAULT_PROMPT
-from sparse_dit.evaluate.request import Request
+from sparse_dit.tools.loading.request import Request
 
 
 def with_a_prompt(request: Request) -> Request:

@@ -21,7 +21,7 @@ from sparse_dit.demo.muon import Muon
 from sparse_dit.demo.pipeline import PATCH, DemoPipeline, embed_scenes, position_channel, predict_clean
 from sparse_dit.demo.scenes import random_scenes, render
 from sparse_dit.demo.vocabulary import WORDS
-from sparse_dit.files import write_atomic
+from sparse_dit.text.files import write_atomic
 
 logger = logging.getLogger(__name__)
 

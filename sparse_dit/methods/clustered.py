@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from sparse_dit.compensation import GROUP_SIZE
-from sparse_dit.methods.call import Call
+from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import GROUP_SIZE
+from sparse_dit.core.ordering.boxes import tile_order
+from sparse_dit.core.ordering.clusters import Side
+from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.stages import Stages
 from sparse_dit.methods.probing import best_order
-from sparse_dit.methods.stages import Stages
-from sparse_dit.ordering import Order, OrderSlot
-from sparse_dit.ordering.clusters import Side
-from sparse_dit.ordering.tiles import tile_order
+from sparse_dit.methods.slot import OrderSlot
 
 
 def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | int:

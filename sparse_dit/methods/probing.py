@@ -8,11 +8,11 @@ import functools
 import torch
 from torch import Tensor
 
-from sparse_dit.methods.call import Call
-from sparse_dit.methods.stages import Stages
-from sparse_dit.ordering import Order
-from sparse_dit.ordering.clusters import spread_evenly
-from sparse_dit.packing import invert, source_index
+from sparse_dit.core.call import Call
+from sparse_dit.core.ordering.clusters import spread_evenly
+from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.packing import invert, source_index
+from sparse_dit.core.stages import Stages
 
 PROBES = 64
 

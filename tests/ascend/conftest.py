@@ -4,7 +4,7 @@ import sys
 import diffusers.pipelines.pipeline_utils  # noqa: F401
 import pytest
 import torch
-from ascend.stand_ins import MINDIE_SCHEMA, SPARSE_OPERATORS, Card
+from ascend.fakes import MINDIE_SCHEMA, SPARSE_OPERATORS, Card
 
 
 @pytest.fixture

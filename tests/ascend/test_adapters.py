@@ -5,13 +5,14 @@ import types
 
 import pytest
 import torch
-from ascend.stand_ins import A3, A5, FIAS, FUSION, SPARSE_OPERATORS, Card
+from ascend.fakes import A3, A5, FIAS, FUSION, SPARSE_OPERATORS, Card
 from contract import assert_matches, masked_attention, random_mask
 
-from sparse_dit import SparseConfig, backends, block_sparse_attention, engine, sparse_attention
+from sparse_dit import SparseConfig, backends, block_sparse_attention, sparse_attention
 from sparse_dit.backends.ascend import runtime
-from sparse_dit.backends.base import Backend
-from sparse_dit.layout import Layout
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.layout import Layout
+from sparse_dit.runtime import engine
 
 
 def inputs(heads=2, tokens=300, head_dim=64, dtype=torch.bfloat16, key_heads=None, key_tokens=None):

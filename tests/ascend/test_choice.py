@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from ascend.stand_ins import A5, SPARSE_OPERATORS
+from ascend.fakes import A5, SPARSE_OPERATORS
 
 from sparse_dit import backends
 from sparse_dit.config import BACKENDS

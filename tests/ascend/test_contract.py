@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ascend.stand_ins import A5
+from ascend.fakes import A5
 from contract import Contract
 
 from sparse_dit import backends

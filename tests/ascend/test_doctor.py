@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
-from ascend.stand_ins import FIAS
+from ascend.fakes import FIAS
 
 from sparse_dit import backends
 from sparse_dit.cli import main
-from sparse_dit.evaluate import doctor
-from sparse_dit.evaluate.timing import Timing
-from sparse_dit.methods import stages
+from sparse_dit.core import stages
+from sparse_dit.tools.doctor import checks as doctor
+from sparse_dit.tools.measuring.timing import Timing
 
 SMALL = ["--device", "cpu", "--heads", "1", "--head-dim", "16"]
 

@@ -5,13 +5,14 @@ The calls run on meta tensors, which hold no values, so any reading of the devic
 
 import pytest
 import torch
-from ascend.stand_ins import SPARSE_OPERATORS
+from ascend.fakes import SPARSE_OPERATORS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sparse_dit import SparseConfig, engine
-from sparse_dit.layout import Layout
-from sparse_dit.ordering import OrderSlot
+from sparse_dit import SparseConfig
+from sparse_dit.core.layout import Layout
+from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.runtime import engine
 
 BANNED_PREFIXES = ("scatter", "nonzero", "masked_select", "unique", "_unique", "repeat_interleave", "linalg", "_linalg")
 BANNED = {"_local_scalar_dense", "cholesky", "bincount", "equal", "index_put", "index_put_"}

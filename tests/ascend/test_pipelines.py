@@ -5,12 +5,13 @@ import functools
 import pytest
 import tiny_pipes
 import torch
-from ascend.stand_ins import FIAS, SPARSE_OPERATORS
+from ascend.fakes import FIAS, SPARSE_OPERATORS
 from contract import assert_matches
 
-from sparse_dit import SparseAttnProcessor, SparseConfig, backends, engine
-from sparse_dit.budget import make_budget
-from sparse_dit.layout import Layout
+from sparse_dit import SparseAttnProcessor, SparseConfig, backends
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.layout import Layout
+from sparse_dit.runtime import engine
 
 ROUTES = [("npu", "clustered"), ("npu", "pooled"), ("blitz", "clustered"), ("blitz", "pooled"), ("mindie", "pooled")]
 KEY_TOKENS = {"wan_t2v": 1728, "hunyuan_video": 1728 + 17}

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import torch
 import yaml
-from ascend.stand_ins import FIAS, FUSION, SPARSE_OPERATORS
+from ascend.fakes import FIAS, FUSION, SPARSE_OPERATORS
 from contract import assert_matches, masked_attention, random_mask
 
 from sparse_dit import backends, block_sparse_attention

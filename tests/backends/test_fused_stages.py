@@ -6,14 +6,16 @@ import pytest
 import torch
 from scenes import clumped, local, rotary
 
-from sparse_dit import SparseConfig, backends, engine, sparse_attention
-from sparse_dit.budget import make_budget
-from sparse_dit.layout import Layout
-from sparse_dit.methods.call import Call
-from sparse_dit.methods.stages import Stages
-from sparse_dit.ordering import Order, OrderSlot
-from sparse_dit.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
-from sparse_dit.packing import source_index, take
+from sparse_dit import SparseConfig, backends, sparse_attention
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
+from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.packing import source_index, take
+from sparse_dit.core.stages import Stages
+from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.runtime import engine
 
 pytest.importorskip("triton")
 
@@ -136,7 +138,7 @@ def spread(side, order, metric):
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_metrics_are_the_plain_ones(dtype, head_dim):
     from sparse_dit.backends.cuda.launch import computable
-    from sparse_dit.backends.cuda.ordering import metrics_for
+    from sparse_dit.backends.triton.ordering import metrics_for
 
     query, key, _ = (x[0] for x in on_device(clumped(700, 2, head_dim), dtype))
     query = query[:, :500] + 1

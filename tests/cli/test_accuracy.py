@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from sparse_dit.cli import main
 from sparse_dit.config import SparseConfig
-from sparse_dit.evaluate import metrics, report
-from sparse_dit.evaluate.subject import Subject
+from sparse_dit.tools.accuracy import metrics, report
+from sparse_dit.tools.measuring.runner import Subject
 
 HOSTILE = '=HYPERLINK("x") <script>alert(1)</script> {{ 7*7 }} & café'
 SMALL = ["--frames", "5", "--height", "192", "--width", "256", "--steps", "3", "--guidance", "1"]

@@ -4,7 +4,7 @@ import pytest
 
 from sparse_dit import SparseConfig
 from sparse_dit.cli import flags
-from sparse_dit.evaluate.request import Request
+from sparse_dit.tools.loading.request import Request
 
 
 def read(*words):

@@ -14,7 +14,7 @@ from PIL import Image
 
 from sparse_dit import SparseConfig
 from sparse_dit.cli import main
-from sparse_dit.evaluate import loading
+from sparse_dit.tools.loading import checkpoints as loading
 
 SMALL_DEMO = ["--frames", "4", "--height", "72", "--width", "96", "--steps", "2", "--min-tokens", "0", "--device=cpu"]
 

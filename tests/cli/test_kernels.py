@@ -8,14 +8,14 @@ from PIL import Image
 
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
-from sparse_dit.evaluate.kernels.shapes import PRESETS, parse_shape
+from sparse_dit.tools.kernels.shapes import PRESETS, parse_shape
 
 QUICK = ["kernels", "--device", "cpu", "--shape", "2x1600x64", "--repeats", "1", "--steps", "2"]
 
 
 @pytest.fixture(autouse=True)
 def short_samples_in_a_scratch_folder(monkeypatch, tmp_path):
-    monkeypatch.setattr("sparse_dit.evaluate.kernels.bench.SAMPLE_S", 1e-9)
+    monkeypatch.setattr("sparse_dit.tools.kernels.bench.SAMPLE_S", 1e-9)
     monkeypatch.chdir(tmp_path)
 
 

@@ -5,11 +5,12 @@ import pytest
 import saved_pipes
 import torch
 
-from sparse_dit import engine
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
-from sparse_dit.evaluate import latency, random_weights
-from sparse_dit.evaluate.random_weights import BLUEPRINTS
+from sparse_dit.runtime import engine
+from sparse_dit.tools.latency import runs as latency
+from sparse_dit.tools.loading import random_weights
+from sparse_dit.tools.loading.random_weights import BLUEPRINTS
 
 SMALL = ["--frames", "5", "--height", "192", "--width", "256"]
 SPARSE = ["--min-tokens", "0", "--sink-frames", "0", "--sparsity", "0.3"]

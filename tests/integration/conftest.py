@@ -1,7 +1,7 @@
 import pytest
 
 from integration.harness import SparseCall
-from sparse_dit import engine
+from sparse_dit.runtime import engine
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import tiny_pipes
 import torch
 
 from sparse_dit import SparseAttnProcessor
-from sparse_dit.layout import Layout
+from sparse_dit.core.layout import Layout
 
 DIFFUSERS = tuple(map(int, diffusers.__version__.split(".")[:2]))
 SMALL = {"num_frames": 17, "height": 192, "width": 192}

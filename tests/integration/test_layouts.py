@@ -10,10 +10,10 @@ from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN, run
 
 from integration.harness import attach, build, first_pass, make_processor, needs
 from sparse_dit import backends
-from sparse_dit.integration import geometry, routing
-from sparse_dit.integration.geometry import Geometry
-from sparse_dit.integration.padding import read_padding
-from sparse_dit.layout import Layout
+from sparse_dit.core.layout import Layout
+from sparse_dit.pipelines import geometry, routing
+from sparse_dit.pipelines.geometry import Geometry
+from sparse_dit.pipelines.padding import read_padding
 
 SPARSE_FAMILIES = [name for name in FAMILIES if name != "skyreels_v2_diffusion_forcing"]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from integration.harness import needs
-from sparse_dit.integration.ulysses import _AtSdpa
+from sparse_dit.pipelines.ulysses import _AtSdpa
 
 HERE = Path(__file__).parent
 

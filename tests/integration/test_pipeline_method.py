@@ -34,7 +34,8 @@ def test_importing_loads_only_what_is_used_and_the_method_arrives_with_diffusers
 import inspect, sys
 from sparse_dit import SparseConfig
 assert not {"torch", "diffusers"} & set(sys.modules)
-from sparse_dit import block_sparse_attention, sparse_attention
+from sparse_dit import block_sparse_attention
+from sparse_dit import sparse_attention
 assert "diffusers" not in sys.modules
 from diffusers import DiffusionPipeline, ModularPipeline
 assert DiffusionPipeline.set_attn_processor is ModularPipeline.set_attn_processor

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.dense import fused_attention
-from sparse_dit.backends.base import Backend, BlockShape
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.operator import BlockShape
 
 
 class AscendBackend(Backend):

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.adapter import AscendBackend
-from sparse_dit.backends.base import BlockShape
-from sparse_dit.blocks import UINT16_PADDING, count_blocks, to_sabi
-from sparse_dit.packing import repeat_heads
+from sparse_dit.core.blocks import UINT16_PADDING, count_blocks, to_sabi
+from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.packing import repeat_heads
 
 logger = logging.getLogger("sparse_dit")
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.adapter import AscendBackend
-from sparse_dit.backends.base import BlockShape
-from sparse_dit.packing import repeat_heads
+from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.packing import repeat_heads
 
 BLOCK_SIZE = 128
 COLUMN_ALIGNMENT = 32

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.base import error_line
+from sparse_dit.core.backend import error_line
 
 CHIPS = {"A2": range(220, 226), "A3": range(250, 256), "A5": range(260, 261)}
 """The SoC versions of each family: 910B, 910_93 and 950."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.adapter import AscendBackend
-from sparse_dit.backends.base import BlockShape
+from sparse_dit.core.operator import BlockShape
 
 
 class StockBackend(AscendBackend):

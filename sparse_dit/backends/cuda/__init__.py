@@ -3,16 +3,14 @@
 import functools
 import importlib
 import math
-import os
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.base import Backend, BlockShape
-
-if TYPE_CHECKING:
-    from sparse_dit.methods.stages import Stages
+from sparse_dit.backends.triton.device import capability, interpreting
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.stages import Stages
 
 HEAD_SIZES = (64, 128)
 
@@ -67,20 +65,10 @@ class TritonBackend(Backend):
         output, lse = attend_masked(query, key, value, mask, block_shape, scale, causal)
         return output, lse if return_lse else None
 
-    def stages(self) -> "Stages":
+    def stages(self) -> Stages:
         from sparse_dit.backends.cuda.stages import FusedStages
 
         return FusedStages()
-
-
-def interpreting() -> bool:
-    """Whether Triton's interpreter runs the kernels, as it can on a CPU."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
 
 
 @functools.cache

@@ -6,8 +6,8 @@ The online softmax is FlashAttention's (arXiv 2205.14135).
 import triton
 import triton.language as tl
 
-from sparse_dit.backends.cuda.jit import kernel
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, token_offsets
+from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.tiles import LN_2, LOG2_E, TILE, token_offsets
 
 
 @triton.jit

@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from sparse_dit.backends.cuda.jit import kernel
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE
+from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.tiles import LN_2, LOG2_E, TILE
 
 HALF = gl.constexpr(64)
 

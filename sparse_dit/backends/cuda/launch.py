@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.cuda import capability, interpreting
 from sparse_dit.backends.cuda.flash import flash_attention
-from sparse_dit.backends.cuda.tiles import TILE, TileLists, list_tiles, precision, vector_strides, vectorised
-from sparse_dit.blocks import count_blocks
+from sparse_dit.backends.triton.device import capability, interpreting
+from sparse_dit.backends.triton.tiles import TILE, TileLists, list_tiles, precision, vector_strides, vectorised
+from sparse_dit.core.blocks import count_blocks
 
 
 class StandInTiles(NamedTuple):

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.cuda import centroids, choosing, summaries
 from sparse_dit.backends.cuda.launch import StandInTiles, attend_tiles, multiprocessors
-from sparse_dit.backends.cuda.tiles import TILE, TileLists, precision, vector_strides
-from sparse_dit.blocks import count_blocks
-from sparse_dit.budget import Budget
-from sparse_dit.compensation import GROUP_SIZE, StandIns
-from sparse_dit.methods.call import Call
-from sparse_dit.methods.stages import Plan
+from sparse_dit.backends.triton import centroids, choosing, summaries
+from sparse_dit.backends.triton.tiles import TILE, TileLists, precision, vector_strides
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.budget import Budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import GROUP_SIZE, StandIns
+from sparse_dit.core.stages import Plan
 
 
 class Runs(NamedTuple):

@@ -4,15 +4,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dit.backends.cuda.centroids import ABSENT
 from sparse_dit.backends.cuda.flash import absorb
-from sparse_dit.backends.cuda.jit import kernel
 from sparse_dit.backends.cuda.launch import multiprocessors
 from sparse_dit.backends.cuda.planning import make_plan, row_tiling
-from sparse_dit.backends.cuda.tiles import LN_2, LOG2_E, TILE, token_offsets, vector_strides
-from sparse_dit.blocks import count_blocks
-from sparse_dit.compensation import GROUP_SIZE
-from sparse_dit.methods.call import Call
+from sparse_dit.backends.triton.centroids import ABSENT
+from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.tiles import LN_2, LOG2_E, TILE, token_offsets, vector_strides
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import GROUP_SIZE
 
 
 @kernel

@@ -4,18 +4,19 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sparse_dit.backends.cuda import launch, ordering
+from sparse_dit.backends.cuda import launch
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.planning import FusedPlan, choose, make_plan
+from sparse_dit.backends.cuda.precompile import rehearse
 from sparse_dit.backends.cuda.probes import probe_errors
-from sparse_dit.backends.cuda.rehearsal import rehearse
-from sparse_dit.budget import Budget
-from sparse_dit.methods.call import Call
-from sparse_dit.methods.stages import Plan, Stages
-from sparse_dit.ordering import Order
-from sparse_dit.ordering.clusters import Side
-from sparse_dit.packing import pack, source_index, unpack
-from sparse_dit.selection import count_pairs, pooled_log_mass
+from sparse_dit.backends.triton import ordering
+from sparse_dit.core.budget import Budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.ordering.clusters import Side
+from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.packing import pack, source_index, unpack
+from sparse_dit.core.selection import count_pairs, pooled_log_mass
+from sparse_dit.core.stages import Plan, Stages
 
 
 class FusedStages(Stages):

@@ -1,0 +1,1 @@
+"""The stages that need only Triton's common language."""

@@ -1,0 +1,102 @@
+"""How many blocks each row of one sample may keep, once the pins are paid for."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from sparse_dit.config import SparseConfig
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.layout import Border, Layout
+
+MAX_TOKENS = 1 << 24
+"""Token indices pass through float32, which holds whole numbers exactly up to here."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The block grid of a packed sequence. Rows and columns outside the border are *free*."""
+
+    query_tokens: int
+    key_tokens: int
+    block_shape: tuple[int, int]
+    border: Border
+    keep: int
+    """Free key blocks that each free row keeps: exactly this many, or at most with `top_p`."""
+    top_p: float | None = None
+    overdrawn: bool = False
+    """The pins alone exceed what the sparsity allows."""
+
+    @property
+    def rows(self) -> int:
+        return count_blocks(self.query_tokens, self.block_shape[0])
+
+    @property
+    def columns(self) -> int:
+        return count_blocks(self.key_tokens, self.block_shape[1])
+
+    @property
+    def free_columns(self) -> range:
+        return range(self.border.left, self.columns - self.border.right)
+
+    @property
+    def free_rows(self) -> range:
+        return range(self.border.top, self.rows - self.border.bottom)
+
+    @property
+    def free_queries(self) -> slice:
+        size = self.block_shape[0]
+        stop = min((self.rows - self.border.bottom) * size, self.query_tokens)
+        return slice(min(self.border.top * size, stop), stop)
+
+    @property
+    def free_keys(self) -> slice:
+        """Always whole blocks, since a ragged last block is pinned."""
+        return slice(self.free_columns.start * self.block_shape[1], self.free_columns.stop * self.block_shape[1])
+
+    @property
+    def dense_queries(self) -> list[slice]:
+        spans = slice(0, self.free_queries.start), slice(self.free_queries.stop, self.query_tokens)
+        return [span for span in spans if span.stop > span.start]
+
+    @property
+    def width(self) -> int:
+        """The most blocks that a free row keeps."""
+        return self.border.left + self.keep + self.border.right
+
+    @property
+    def skips_nothing(self) -> bool:
+        spends_all = self.top_p is None and self.keep == len(self.free_columns)
+        return spends_all or not self.free_columns or not self.free_rows
+
+    @property
+    def pinned_pairs(self) -> int:
+        """Query-key pairs of one head that the border keeps."""
+        return self.query_tokens * self.key_tokens - _length(self.free_queries) * _length(self.free_keys)
+
+    @property
+    def kept_pairs(self) -> int:
+        """Query-key pairs of one head that are computed when every row spends its budget."""
+        return self.pinned_pairs + _length(self.free_queries) * self.keep * self.block_shape[1]
+
+
+def _length(span: slice) -> int:
+    return span.stop - span.start
+
+
+@functools.lru_cache(maxsize=256)
+def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int]) -> Budget:
+    """Share what the border leaves equally among the free rows, to the nearest whole block."""
+    if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
+        raise ValueError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
+    key_tokens, key_size = layout.packed_tokens, block_shape[1]
+    border = layout.border(config, block_shape)
+    has_pins = border.left + border.right > 0
+    # A short block would be a poor buy for a whole block of budget. Pinned, it costs only its own tokens.
+    if key_tokens % key_size and border.right == 0 and border.left * key_size < key_tokens:
+        border = border._replace(right=1)
+
+    pins = Budget(query_tokens, key_tokens, block_shape, border, keep=0)
+    spare_pairs = (1 - config.sparsity) * query_tokens * key_tokens - pins.pinned_pairs
+    keep = math.floor(spare_pairs / max(_length(pins.free_queries) * key_size, 1) + 0.5)
+    keep = min(max(keep, 0 if has_pins else 1), len(pins.free_columns))
+    return Budget(query_tokens, key_tokens, block_shape, border, keep, config.top_p, overdrawn=spare_pairs < -0.5)

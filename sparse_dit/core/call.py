@@ -1,0 +1,60 @@
+"""One sample's sparse call, as the methods receive it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from sparse_dit.core.budget import Budget
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.operator import Operator
+from sparse_dit.core.packing import unpack
+
+CPU_CHUNK_TOKENS = 1 << 14
+
+
+@dataclass(frozen=True)
+class Call:
+    """Tensors are [heads, tokens, head_dim], in the model's own order, with a key head for each query head."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+    query_layout: Layout
+    key_layout: Layout
+    budget: Budget
+    backend: Operator
+    scale: float
+
+    def head_chunks(self, tokens: int) -> Iterator[tuple[slice, "Call"]]:
+        """The call a few heads at a time, which bounds the copies and float32 temporaries made of it."""
+        tokens = min(tokens, CPU_CHUNK_TOKENS) if self.query.device.type == "cpu" else tokens
+        step = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
+        if step >= len(self.query):
+            yield slice(None), self
+            return
+        for first in range(0, len(self.query), step):
+            heads = slice(first, first + step)
+            parts = {name: getattr(self, name)[heads] for name in ("query", "key", "value", "output")}
+            yield heads, replace(self, **parts)
+
+    def attend_blocks(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, lse: bool) -> tuple[Tensor, ...]:
+        """The back end's output for free rows, then their log-sum-exp if asked for."""
+        results = self.backend.attend(
+            query[None],
+            key[None],
+            value[None],
+            mask[None],
+            self.budget.block_shape,
+            self.scale,
+            return_lse=lse,
+            width=self.budget.width,
+        )
+        return tuple(result[0] for result in results if result is not None)
+
+    def attend_dense_rows(self, packed_query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Write the rows of the border, which see every key, in whatever order the keys are."""
+        for span in self.budget.dense_queries:
+            rows = self.backend.dense(packed_query[None, :, span], key[None], value[None], self.scale)[0]
+            unpack(rows, span.start, self.query_layout, self.output)

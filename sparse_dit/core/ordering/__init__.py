@@ -1,0 +1,1 @@
+"""Which tokens share a block: raster order, boxes or clusters."""

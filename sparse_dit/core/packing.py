@@ -1,0 +1,59 @@
+"""Moving tokens between a model's sequence and the packed or ordered one. Tensors are [heads, tokens, head_dim]."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from sparse_dit.core.layout import Layout
+
+
+def pack(tokens: Tensor, layout: Layout) -> Tensor:
+    """The video, then the exact tokens, without the padding. A view where they already lie that way."""
+    parts = [tokens[:, start:stop] for start, stop in layout.spans()]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def unpack(packed: Tensor, first: int, layout: Layout, output: Tensor) -> None:
+    """Write `packed`, the stretch of the packed sequence that starts at `first`, to its places in `output`."""
+    position = -first
+    for start, stop in layout.spans():
+        low, high = max(position, 0), min(position + stop - start, packed.shape[1])
+        if low < high:
+            output[:, start + low - position : start + high - position] = packed[:, low:high]
+        position += stop - start
+
+
+def source_index(order: Tensor, layout: Layout) -> Tensor:
+    """Each packed position's token in the model's sequence, given an int32 [heads, video_tokens] order of the video."""
+    if layout.video_tokens == layout.tokens:
+        return order
+    exact = _exact_tokens(layout, order.device).expand(len(order), -1)
+    return torch.cat([order + layout.video_start, exact], dim=1)
+
+
+@functools.lru_cache(maxsize=16)
+def _exact_tokens(layout: Layout, device: torch.device) -> Tensor:
+    spans = [torch.arange(start, stop, device=device, dtype=torch.int32) for start, stop in layout.spans()]
+    return torch.cat(spans)[layout.video_tokens :].clone()
+
+
+def take(tokens: Tensor, index: Tensor) -> Tensor:
+    """`tokens[head, index[head]]` for every head. By `index_select`, since Ascend has no bf16 `gather`."""
+    taken = tokens.new_empty(*index.shape, tokens.shape[-1])
+    for head, rows, target in zip(tokens, index, taken, strict=True):
+        torch.index_select(head, 0, rows, out=target)
+    return taken
+
+
+def invert(order: Tensor) -> Tensor:
+    """The inverse of each row's permutation. Sorted as floats, exact below 2^24, since Ascend sorts integers slowly."""
+    return order.float().argsort(dim=-1)
+
+
+def repeat_heads(tokens: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, [..., key_heads, tokens, head_dim], with one head for each query head."""
+    key_heads = tokens.shape[-3]
+    if key_heads == heads:
+        return tokens
+    return tokens.unsqueeze(-3).expand(*tokens.shape[:-2], heads // key_heads, -1, -1).flatten(-4, -3)

@@ -1,0 +1,30 @@
+"""The order of one sample in one layer, and when it is renewed."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sparse_dit.core.ordering.order import Order
+
+
+def renewal_interval(total_steps: int) -> int:
+    """Steps that an order serves. Tokens drift with the noise level, so a finer schedule renews no more often."""
+    return max(4, total_steps // 5)
+
+
+@dataclass
+class OrderSlot:
+    """Shared by a sample's guidance branches, and by nothing else."""
+
+    order: Order | None = None
+    clustered_heads: Tensor | None = None
+    """Bool [heads]. The other heads chose a positional order, which never needs renewing."""
+    stale: bool = False
+    made_at: int | None = None
+    made_for: Hashable = None
+
+    def advance(self, step: int, total: int) -> None:
+        """Say which step the next calls belong to."""
+        if self.made_at is None or not 0 <= step - self.made_at < renewal_interval(total):
+            self.made_at, self.stale = step, True

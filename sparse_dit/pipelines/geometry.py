@@ -1,0 +1,140 @@
+"""Where the video lies in a transformer's sequence, worked out from the arguments of its `forward`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sparse_dit.core.layout import Grid
+
+Arguments = Mapping[str, Any]
+
+
+class Geometry(NamedTuple):
+    grid: Grid
+    before: int = 0
+    """Exact tokens in front of the video."""
+    after: int | None = 0
+    """Tokens behind it; None where their number varies from call to call."""
+
+    def fits(self, tokens: int) -> bool:
+        rest = tokens - self.before - math.prod(self.grid)
+        return rest >= 0 if self.after is None else rest == self.after
+
+
+def patch_grid(size: tuple[int, ...], patch: tuple[int, ...]) -> Grid:
+    frames, height, width = (length // step for length, step in zip(size, patch, strict=True))
+    return frames, height, width
+
+
+def text_tokens(arguments: Arguments) -> int:
+    return arguments["encoder_hidden_states"].shape[1]
+
+
+def packed_geometry(grid: Grid, tokens: int, before: int = 0) -> Geometry | None:
+    """A video at the start of `tokens` packed latents, which follow `before` other tokens."""
+    after = tokens - math.prod(grid)
+    return Geometry(grid, before, after) if after >= 0 else None
+
+
+def last_raster(coordinates: Tensor) -> Grid | None:
+    """The grid of the longest video in raster order that ends `coordinates`, [tokens, (time, row, column)].
+
+    Condition frames in front of it are told apart by their time, which does not lead up to the video's first frame.
+    """
+    coordinates = coordinates.cpu().double()
+    if len(coordinates) == 0:
+        return None
+    _, lengths = coordinates[:, 0].unique_consecutive(return_counts=True)
+    rows, columns = (coordinates[-int(lengths[-1]) :, axis].unique() for axis in (1, 2))
+    height, width = len(rows), len(columns)
+    whole = len(coordinates) // (height * width)
+    if whole == 0:
+        return None
+    time, row, column = coordinates[-whole * height * width :].view(whole, height, width, 3).unbind(-1)
+    in_order = ((time == time[:, :1, :1]) & (row == rows[:, None]) & (column == columns)).flatten(1).all(1)
+    in_order[:-1] &= time[:-1, 0, 0] < time[1:, 0, 0]
+    frames = int(in_order.flip(0).cumprod(0).sum())
+    return (frames, height, width) if frames else None
+
+
+def wan(config: Any, arguments: Arguments) -> Geometry:
+    return Geometry(patch_grid(arguments["hidden_states"].shape[2:], config.patch_size))
+
+
+def wan_vace(config: Any, arguments: Arguments) -> Geometry:
+    frames, height, width = wan(config, arguments).grid
+    # Reference images are leading frames whose control holds their latents alone, then zeros.
+    rest = arguments["control_hidden_states"][:, arguments["hidden_states"].shape[1] :]
+    blank = (rest == 0).movedim(2, 0).flatten(1).all(1).tolist()
+    references = 0 if all(blank) else blank.index(False) // config.patch_size[0]
+    return Geometry((frames - references, height, width), before=references * height * width)
+
+
+def hunyuan(config: Any, arguments: Arguments) -> Geometry:
+    patch = config.patch_size_t, config.patch_size, config.patch_size
+    return Geometry(patch_grid(arguments["hidden_states"].shape[2:], patch), after=None)
+
+
+def cogvideox(config: Any, arguments: Arguments) -> Geometry:
+    _, frames, _, height, width = arguments["hidden_states"].shape
+    patch = config.patch_size_t or 1, config.patch_size, config.patch_size
+    return Geometry(patch_grid((frames, height, width), patch), before=text_tokens(arguments))
+
+
+def mochi(config: Any, arguments: Arguments) -> Geometry:
+    patch = 1, config.patch_size, config.patch_size
+    return Geometry(patch_grid(arguments["hidden_states"].shape[2:], patch), after=None)
+
+
+def ltx(config: Any, arguments: Arguments) -> Geometry | None:
+    tokens = arguments["hidden_states"].shape[1]
+    if arguments.get("video_coords") is None:
+        return packed_geometry((arguments["num_frames"], arguments["height"], arguments["width"]), tokens)
+    grid = last_raster(arguments["video_coords"][0].T)
+    return grid and Geometry(grid, before=tokens - math.prod(grid))
+
+
+def ltx2(config: Any, arguments: Arguments) -> Geometry | None:
+    size = arguments.get("num_frames"), arguments.get("height"), arguments.get("width")
+    grid: Grid | None
+    if None in size:
+        # Keyframes and references follow the video here, so it is the last raster of the mirrored sequence.
+        grid = last_raster(-arguments["video_coords"][0, :, :, 0].T.flip(0))
+    else:
+        grid = patch_grid(size, (config.patch_size_t, config.patch_size, config.patch_size))  # type: ignore[arg-type]
+    return grid and packed_geometry(grid, arguments["hidden_states"].shape[1])
+
+
+def minimax_h3(config: Any, arguments: Arguments) -> Geometry | None:
+    positions, indices = arguments["position_ids"].cpu(), arguments["video_indices"].cpu()
+    # Keyframes count as video too, and may lie elsewhere in the sequence.
+    _, lengths = (indices.diff() == 1).unique_consecutive(return_counts=True)
+    stop = int(indices[-1]) + 1
+    grid = last_raster(positions[stop - int(lengths[-1]) - 1 : stop])
+    return grid and Geometry(grid, before=stop - math.prod(grid), after=len(positions) - stop)
+
+
+def flux(config: Any, arguments: Arguments) -> Geometry | None:
+    ids = arguments["img_ids"].cpu()
+    ids = ids[0] if ids.ndim == 3 else ids
+    # The first coordinate numbers the images: 0 is the one being made, the others are references.
+    own = (ids[:, 0] == 0).nonzero()
+    if len(own) == 0:
+        return None
+    stop = int(own[-1]) + 1
+    grid = last_raster(ids[int(own[0]) : stop, :3])
+    return grid and Geometry(grid, text_tokens(arguments) + stop - math.prod(grid), len(ids) - stop)
+
+
+def qwen_image(config: Any, arguments: Arguments) -> Geometry | None:
+    shape = arguments["img_shapes"]
+    while not isinstance(shape[0], int):
+        shape = shape[0]
+    return packed_geometry(tuple(shape), arguments["hidden_states"].shape[1], before=text_tokens(arguments))
+
+
+def sd3(config: Any, arguments: Arguments) -> Geometry:
+    size = 1, *arguments["hidden_states"].shape[2:]
+    return Geometry(patch_grid(size, (1, config.patch_size, config.patch_size)), after=None)

@@ -1,0 +1,144 @@
+"""One sparse call from end to end: pick its route, then take each sample through a method."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit import backends
+from sparse_dit.config import SparseConfig
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.budget import Budget, make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.inputs import checked_scale, no_autocast
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.packing import pack, repeat_heads, unpack
+from sparse_dit.methods.clustered import attend_clustered
+from sparse_dit.methods.pooled import attend_pooled
+from sparse_dit.methods.slot import OrderSlot
+
+
+class Route(NamedTuple):
+    """The settings that were left open, resolved for one kind of input."""
+
+    backend: Backend
+    method: str
+    block_shape: BlockShape
+    min_tokens: int
+    notes: tuple[str, ...]
+    """Why `auto` passed over other back ends, or the method became `pooled`."""
+
+
+class Result(NamedTuple):
+    output: Tensor
+    kept_pairs: Tensor | int
+    total_pairs: int
+
+
+def skips_blocks(config: SparseConfig) -> bool:
+    """Whether the settings ask for anything to be skipped. At sparsity 0, `top_p` still does."""
+    return config.sparsity > 0 or config.top_p is not None
+
+
+def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
+    """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
+    backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
+    method = config.method or "clustered"
+    if config.method is None and not backend.has_lse:
+        method = "pooled"
+        notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
+    min_tokens = config.min_tokens
+    if min_tokens is None:
+        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
+    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layouts: Sequence[Layout],
+    config: SparseConfig,
+    route: Route,
+    scale: float | None = None,
+    orders: Sequence[OrderSlot] | None = None,
+) -> Result:
+    """Sparse attention over [batch, heads, tokens, head_dim], with a layout and an order slot for each sample.
+
+    Padded queries give zeros. Samples go one at a time, so that none depends on its neighbours.
+    """
+    heads = query.shape[1]
+    output = _new_output(query, layouts)
+    scale = checked_scale(scale, query)
+    stages = route.backend.stages()
+    kept: Tensor | int = 0
+    total = 0
+    with no_autocast(query):
+        for sample, layout in enumerate(layouts):
+            query_layout = _query_layout(query, layout)
+            budget = make_budget(layout, query_layout.packed_tokens, config, route.block_shape)
+            if budget.overdrawn and layout.grid is not None:
+                _warn_overdrawn(budget, config.sparsity)
+            keys, values = repeat_heads(key[sample], heads), repeat_heads(value[sample], heads)
+            call = Call(query[sample], keys, values, output[sample], query_layout, layout, budget, route.backend, scale)
+            pairs = heads * budget.query_tokens * budget.key_tokens
+            total += pairs
+            if budget.skips_nothing:
+                _attend_all(call.query, keys, values, call.output, layout, route.backend, scale)
+                kept = kept + pairs
+            elif route.method == "pooled":
+                kept = kept + attend_pooled(call, stages)
+            else:
+                kept = kept + attend_clustered(call, stages, orders[sample] if orders else OrderSlot())
+    return Result(output, kept, total)
+
+
+def attend_dense(
+    query: Tensor, key: Tensor, value: Tensor, layouts: Sequence[Layout], backend: Backend, scale: float | None = None
+) -> Tensor:
+    """Dense attention that drops padded keys rather than mask them. Padded queries give zeros."""
+    scale = checked_scale(scale, query)
+    if not any(layout.padding for layout in layouts):
+        return backend.dense(query, key, value, scale)
+    output = _new_output(query, layouts)
+    for sample, layout in enumerate(layouts):
+        _attend_all(query[sample], key[sample], value[sample], output[sample], layout, backend, scale)
+    return output
+
+
+def _attend_all(
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout, backend: Backend, scale: float
+) -> None:
+    query_layout = _query_layout(query, layout)
+    packed = backend.dense(pack(query, query_layout)[None], pack(key, layout)[None], pack(value, layout)[None], scale)
+    unpack(packed[0], 0, query_layout, output)
+
+
+def _query_layout(query: Tensor, layout: Layout) -> Layout:
+    """A layout describes the keys. It holds for the queries too, unless there are more or fewer of them."""
+    return layout if query.shape[-2] == layout.tokens else Layout(query.shape[-2])
+
+
+def _new_output(query: Tensor, layouts: Sequence[Layout]) -> Tensor:
+    """Token-major in memory, as the output projection that follows wants it."""
+    batch, heads, tokens, head_dim = query.shape
+    output = torch.empty(batch, tokens, heads, head_dim, dtype=query.dtype, device=query.device)
+    for sample, layout in enumerate(layouts):
+        for start, stop in layout.padding:
+            output[sample, start:stop] = 0
+    return output.transpose(1, 2)
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_overdrawn(budget: Budget, sparsity: float) -> None:
+    achieved = 1 - budget.kept_pairs / (budget.query_tokens * budget.key_tokens)
+    warnings.warn(
+        f"the pinned blocks alone exceed the budget of sparsity={sparsity}, so the sparsity achieved is "
+        f"{achieved:.2f} and no block is left to choose, which can spoil the clip. Lower sparsity, sink_frames, "
+        "recent_frames or block_shape, or turn off dense_frame_rows",
+        stacklevel=2,
+    )

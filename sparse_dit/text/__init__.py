@@ -1,0 +1,1 @@
+"""Reading what people write, and writing files safely. Imports no torch."""

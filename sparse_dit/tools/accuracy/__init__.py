@@ -1,0 +1,1 @@
+"""The comparison of sparse clips with dense ones, behind `sparse-dit accuracy`."""

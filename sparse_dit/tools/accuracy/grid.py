@@ -1,0 +1,40 @@
+"""The configs that a sweep tries, and short names that tell them apart."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from sparse_dit.config import SparseConfig
+from sparse_dit.text.parsing import normal_key, shown
+
+
+def parse_axes(specs: Sequence[str]) -> dict[str, list[str]]:
+    """`["sparsity=0.7,0.85", "method=pooled"]` as each setting's values, still in text."""
+    axes: dict[str, list[str]] = {}
+    for spec in specs:
+        name, _, listed = spec.partition("=")
+        key, values = normal_key(name), [value.strip() for value in listed.split(",") if value.strip()]
+        if not values:
+            raise ValueError(f"--sweep takes SETTING=VALUE,VALUE such as sparsity=0.7,0.85; got {shown(spec)}")
+        if key in axes:
+            raise ValueError(f"--sweep names {key} twice; list all its values once, as {key}=VALUE,VALUE")
+        # Each half of a pair would be read as a square block, and the sweep would try neither shape meant.
+        if key == "block_shape" and re.search(r"[\[(]", listed):
+            raise ValueError(f"--sweep takes block shapes as 128x128,128x512; got {shown(listed)}")
+        axes[key] = values
+    return axes
+
+
+def expand(base: SparseConfig, axes: dict[str, list[str]]) -> list[SparseConfig]:
+    """`base` with every combination of the axes' values, each distinct config once."""
+    combinations = itertools.product(*axes.values())
+    return list(dict.fromkeys(base.replace(**dict(zip(axes, values, strict=True))) for values in combinations))
+
+
+def labels(configs: Sequence[SparseConfig]) -> list[str]:
+    """Each config's sparsity, followed by the other settings in which the configs differ."""
+    settings = [config.to_dict() for config in configs]
+    keys = [key for key, first in settings[0].items() if key == "sparsity" or any(s[key] != first for s in settings)]
+    return [" ".join(f"{key}={'auto' if s[key] is None else s[key]}" for key in keys) for s in settings]

@@ -1,0 +1,70 @@
+"""The error that each sparse attention call adds by itself, by layer and step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparse_dit.config import SparseConfig
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.packing import pack
+from sparse_dit.pipelines.attachment import denoisers
+from sparse_dit.pipelines.forward import Forward
+from sparse_dit.pipelines.layer import Call, Layer
+from sparse_dit.pipelines.routing import LAYER_ATTRIBUTE
+from sparse_dit.tools.measuring.runner import Subject
+
+_ROWS = 512
+
+
+def measure_layers(subject: Subject, config: SparseConfig) -> list[dict[str, Any]]:
+    """Denoise once, and compare each sparse call with exact attention over the same query, key and value.
+
+    The error is the L2 norm of the difference over that of the exact output, on a sample of the video's query rows.
+    """
+    squares: dict[tuple[int, str, int], Tensor] = defaultdict(lambda: torch.zeros(2))
+
+    def watch(layer: Layer, index: int) -> None:
+        attend = layer._attend_sparse
+
+        def attend_and_compare(forward: Forward, call: Call) -> Tensor | None:
+            output = attend(forward, call)
+            layouts = forward.layouts(len(call.query), call.query.shape[2], call.mask)
+            # In place of layouts there may be a reason why the call ran dense after all.
+            if output is not None and not isinstance(layouts, str):
+                for sample, layout in enumerate(layouts):
+                    squares[index, layer.name, forward.run.index] += _squares(call, output, sample, layout)
+            return output
+
+        layer._attend_sparse = attend_and_compare  # type: ignore[method-assign]
+
+    with subject.sparse(config):
+        for model in denoisers(subject.pipe):
+            attached = (vars(module).get(LAYER_ATTRIBUTE) for module in model.modules())
+            for index, layer in enumerate(filter(None, attached)):
+                watch(layer, index)
+        subject.run(stop_after=subject.request.steps)
+    return [
+        {"layer": index, "name": name, "step": step, "error": float((error / exact.clamp_min(1e-30)).sqrt())}
+        for (index, name, step), (error, exact) in sorted(squares.items())
+    ]
+
+
+def _squares(call: Call, output: Tensor, sample: int, layout: Layout) -> Tensor:
+    """The summed squares of one sample's error, and of its exact output."""
+    # Random rows: evenly spaced ones could all fall in one column of the picture.
+    rows = torch.randperm(layout.video_tokens, generator=torch.Generator().manual_seed(0))[:_ROWS]
+    rows = (rows + layout.video_start).to(output.device)
+    heads, sums = output.shape[1], torch.zeros(2, device=output.device)
+    # Head by head, so that the float32 copies stay small.
+    for head in range(heads):
+        shared = head * call.key.shape[1] // heads
+        key, value = (pack(tensor[sample, shared, None], layout)[None].float() for tensor in (call.key, call.value))
+        query = call.query[sample, head, rows][None, None].float()
+        exact = F.scaled_dot_product_attention(query, key, value, scale=call.scale)[0, 0]
+        sums += torch.stack([(output[sample, head, rows] - exact).square().sum(), exact.square().sum()])
+    return sums.cpu()

@@ -1,0 +1,1 @@
+"""The check of each back end on this machine, behind `sparse-dit doctor`."""

@@ -1,0 +1,209 @@
+"""Which back ends work on this machine: each is checked against masked attention, then timed against dense."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_dit import backends
+from sparse_dit.backends import verification
+from sparse_dit.backends.ascend import runtime
+from sparse_dit.config import METHODS, SparseConfig
+from sparse_dit.core.backend import Backend, error_line
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.operator import BlockShape
+from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.runtime import engine
+from sparse_dit.tools.loading.devices import has_bfloat16
+from sparse_dit.tools.measuring.dense import fastest_dense
+from sparse_dit.tools.measuring.timing import measure
+from sparse_dit.tools.output.environment import environment
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SPARSITY = 0.7
+OK, WRONG, ERROR, UNAVAILABLE = "ok", "wrong", "error", "unavailable"
+_SEGMENTS = 16
+_SEGMENT_LOGIT = 11.0
+"""How far a query's logits in its own segment stand above the others: they then hold 99.9% of its attention."""
+_METHOD_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What to check and time. A `dtype` or `block_shape` of None is chosen for each back end."""
+
+    device: torch.device
+    tokens: int
+    heads: int
+    head_dim: int
+    dtype: torch.dtype | None = None
+    block_shape: BlockShape | None = None
+
+
+@dataclass
+class Finding:
+    """One back end's entry in the report. Times are medians, and only a correct back end has any."""
+
+    backend: str
+    state: str
+    reason: str | None = None
+    dtype: str | None = None
+    block_shape: BlockShape | None = None
+    output_error: float | None = None
+    lse_error: float | None = None
+    dense_kernel: str | None = None
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    """Of "dense", of "kernel" (attention over given blocks), and of a whole call by each method."""
+
+
+@torch.no_grad()
+def diagnose(workload: Workload, named: Sequence[str] = ()) -> dict[str, Any]:
+    """The report, in plain values. It covers every back end, or those `named`, which must then be available."""
+    record = environment(workload.device)
+    names = list(dict.fromkeys(named or backends.TABLE))
+    # Packages register their kernels on import, so all are imported before anything runs.
+    absent = {name: _why_absent(name, workload.device) for name in names}
+    if workload.device.type == "npu":
+        record["chip"] = runtime.chip()
+        record["versions"]["cann"] = getattr(torch.version, "cann", None)
+
+    bench = _Bench(workload)
+    findings = [Finding(name, UNAVAILABLE, why) if why else bench.examine(name) for name, why in absent.items()]
+    failing = (WRONG, ERROR, UNAVAILABLE) if named else (WRONG, ERROR)
+    return {
+        "format_version": FORMAT_VERSION,
+        "passed": not any(finding.state in failing for finding in findings),
+        "environment": record,
+        "workload": {name: getattr(workload, name) for name in ("tokens", "heads", "head_dim")}
+        | {"sparsity": SPARSITY},
+        "auto": None if named else bench.auto_choice(),
+        "backends": [asdict(finding) for finding in findings],
+    }
+
+
+def _why_absent(name: str, device: torch.device) -> str | None:
+    if name == "triton" and device.type != "cuda":
+        # Triton's interpreter would run it, but for hours.
+        return f"it needs an NVIDIA GPU, and the device is {device}"
+    return backends.load(name).missing()
+
+
+class _Bench:
+    """The inputs and the dense times that the back ends share."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self._inputs: dict[torch.dtype, list[Tensor]] = {}
+        self._dense: dict[torch.dtype, tuple[float, str]] = {}
+        half = torch.bfloat16 if has_bfloat16(workload.device) else torch.float16
+        usual = (torch.float32, half) if workload.device.type == "cpu" else (half,)
+        self._dtypes = (workload.dtype,) if workload.dtype else usual
+
+    def auto_choice(self) -> dict[str, Any]:
+        try:
+            backend, notes = backends.choose("auto", self._example(self._dtypes[0]), self.workload.block_shape)
+        except RuntimeError as error:
+            # After a kernel's fault the card refuses all work, and the findings so far are still worth having.
+            return {"backend": None, "notes": [error_line(error)]}
+        return {"backend": backend.name, "notes": list(notes)}
+
+    def examine(self, name: str) -> Finding:
+        backend, workload = backends.load(name), self.workload
+        finding = Finding(name, OK, block_shape=workload.block_shape or backend.block_shape)
+        try:
+            for dtype in self._dtypes:
+                if (refusal := backend.refusal(self._example(dtype), workload.block_shape)) is None:
+                    break
+            else:
+                return Finding(name, UNAVAILABLE, refusal)
+            logger.info("checking %s", name)
+            finding.dtype = str(dtype).removeprefix("torch.")
+            if problem := self._check_and_time(backend, dtype, finding):
+                finding.state, finding.reason, finding.latency_ms = WRONG, problem, {}
+        except Exception as error:  # noqa: BLE001 (whatever a kernel or its compiler raises is the finding)
+            finding.state, finding.reason, finding.latency_ms = ERROR, error_line(error), {}
+        return finding
+
+    def _example(self, dtype: torch.dtype) -> Tensor:
+        workload = self.workload
+        one = torch.zeros(workload.head_dim, dtype=dtype, device=workload.device)
+        return one.expand(1, workload.heads, workload.tokens, -1)
+
+    def _check_and_time(self, backend: Backend, dtype: torch.dtype, finding: Finding) -> str | None:
+        """Fill in `finding`, and return what is wrong, if anything."""
+        workload, block_shape = self.workload, self.workload.block_shape or backend.block_shape
+        trial = verification.Trial(workload.device, dtype, workload.head_dim, block_shape, tokens=workload.tokens)
+        verdict = verification.verify(backend, trial)
+        # JSON has no infinity.
+        finding.output_error, finding.lse_error = (
+            error if error is not None and math.isfinite(error) else None for error in verdict[:2]
+        )
+        if problem := verdict.problem or verification.verify_dense(backend, trial).problem:
+            return problem
+        if not backend.has_lse:
+            finding.reason = "it returns no log-sum-exp, so the method is pooled"
+
+        if dtype not in self._inputs:
+            self._inputs[dtype] = [x.to(workload.device, dtype) for x in _segmented_inputs(workload)]
+        query, key, value = self._inputs[dtype]
+        mask = verification.random_mask(query, key, block_shape, SPARSITY)
+        width, scale = int(mask[0, 0, 0].sum()), workload.head_dim**-0.5
+        attend = partial(backend.attend, query, key, value, mask.to(query.device), block_shape, scale, width=width)
+        finding.latency_ms["dense"], finding.dense_kernel = self._dense_time(dtype)
+        if backend.name == "reference":
+            # It skips no work, and is there only to be compared with.
+            finding.latency_ms["kernel"] = measure(attend, query.device, warmup=0, repeats=1).median_s * 1000
+            return None
+        finding.latency_ms["kernel"] = self._time_ms(attend)
+
+        for method in METHODS if backend.has_lse else ("pooled",):
+            config = SparseConfig(sparsity=SPARSITY, method=method, block_shape=block_shape, backend=backend.name)
+            arguments = [Layout(workload.tokens)], config, engine.resolve(query, config)
+            call = partial(engine.attend, query, key, value, *arguments, orders=[OrderSlot()])
+            error = _method_error(call().output, query, key, value)
+            if not error <= _METHOD_TOLERANCE:
+                return f"its kernel is right, but a whole {method} call is off dense attention by {error:.2g}"
+            finding.latency_ms[method] = self._time_ms(call)
+        return None
+
+    def _dense_time(self, dtype: torch.dtype) -> tuple[float, str]:
+        if dtype not in self._dense:
+            query, key, value = self._inputs[dtype]
+            name, kernel = fastest_dense(query, key, value)
+            self._dense[dtype] = self._time_ms(kernel), name
+        return self._dense[dtype]
+
+    def _time_ms(self, function: Callable[[], object]) -> float:
+        on_cpu = self.workload.device.type == "cpu"
+        timing = measure(function, self.workload.device, warmup=0 if on_cpu else 2, repeats=3 if on_cpu else 7)
+        return timing.median_s * 1000
+
+
+def _segmented_inputs(workload: Workload) -> list[Tensor]:
+    """Each stretch of the sequence attends to itself, so only a sound selection gives the dense output."""
+    generator = torch.Generator().manual_seed(0)
+    tokens, head_dim = workload.tokens, workload.head_dim
+    query, key, value = torch.randn(3, 1, workload.heads, tokens, head_dim, generator=generator)
+    segment = torch.arange(tokens) * _SEGMENTS // tokens
+    # Opposite directions serve as well as perpendicular ones, and fit in a head of 8.
+    centres = torch.cat([sign * torch.eye(_SEGMENTS // 2, head_dim) for sign in (1, -1)])
+    centre = centres[segment] * math.sqrt(_SEGMENT_LOGIT * math.sqrt(head_dim))
+    value += torch.randn(_SEGMENTS, head_dim, generator=generator)[segment]
+    return [query.mul_(0.3).add_(centre), key.mul_(0.3).add_(centre), value]
+
+
+def _method_error(output: Tensor, query: Tensor, key: Tensor, value: Tensor) -> float:
+    """The last head's median relative error. A query at the edge of a block may rightly lose some of its keys."""
+    output, query, key, value = (x[:, -1:].cpu() for x in (output, query, key, value))
+    probes = verification.probe_queries(query.shape[2])
+    expected, _ = verification.expected_attention(query, key, value, probes)
+    return verification.relative_errors(output, probes, expected).median().item()

@@ -1,0 +1,1 @@
+"""The timing of whole pipelines, behind `sparse-dit latency`."""

@@ -1,0 +1,97 @@
+"""Dense against sparse latency: alternating timed runs of one pipeline."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sparse_dit.config import SparseConfig
+from sparse_dit.tools.latency.summary import schedule, summarise
+from sparse_dit.tools.measuring.runner import Subject
+from sparse_dit.tools.measuring.stacks import compile_blocks, compiled_graphs
+from sparse_dit.tools.measuring.timing import peak_memory
+from sparse_dit.tools.output.environment import environment
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Protocol:
+    repeats: int
+    modes: tuple[str, ...]
+    """"eager", "compiled", or both in that order: compiling cannot be undone."""
+    per_step: int | None = None
+    """Time this many steps of each side, in place of whole clips."""
+    warmup_blocks: int | None = None
+    project_steps: int | None = None
+    """Also estimate a run of this many steps."""
+    random_weights: bool = False
+
+
+def measure_latency(
+    subject: Subject, config: SparseConfig, protocol: Protocol, announce: Callable[[str], None]
+) -> Iterator[dict[str, Any]]:
+    """Yield the results so far after every timed run. They are `complete` in the last."""
+    announce("finding the fastest dense kernel")
+    baseline = subject.baseline(protocol.warmup_blocks)
+    results: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "command": "latency",
+        "complete": False,
+        "environment": environment(subject.device),
+        "generation": {**subject.request.to_dict(), "offload": subject.request.offload},
+        "protocol": asdict(protocol),
+        "config": config.to_dict(),
+        "baseline": asdict(baseline),
+        "modes": {},
+    }
+    with baseline.use():
+        for mode in protocol.modes:
+            announce(f"{mode}: warming up")
+            if mode == "compiled":
+                compile_blocks(subject.pipe)
+            subject.warm_up_sparse(config, protocol.warmup_blocks)
+            subject.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
+            runs: dict[str, Any] = {"dense": [], "sparse": [], "summary": None}
+            results["modes"][mode] = runs
+            for repeat in range(protocol.repeats):
+                # The sides alternate, so that a card that heats up slows both alike.
+                for side, settings in (("dense", None), ("sparse", config)):
+                    announce(f"{mode}: {side} run {repeat + 1} of {protocol.repeats}")
+                    run = _timed_run(subject, settings, protocol)
+                    if run["compiled_during_run"]:
+                        announce("torch.compile worked during that run, so it is made again")
+                        run = _timed_run(subject, settings, protocol)
+                    runs[side].append(run)
+                    if side == "sparse":
+                        runs["summary"] = summarise(runs, baseline, config, protocol.project_steps)
+                        results["complete"] = mode == protocol.modes[-1] and repeat + 1 == protocol.repeats
+                    yield results
+
+
+def _timed_run(subject: Subject, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
+    """One run of the stock pipeline, or of the sparse one if there is a `config`."""
+    if config and protocol.per_step is not None:
+        config = config.replace(dense_steps=0, dense_last_steps=0)
+    # What the last run left in reference cycles would count towards this one's peak.
+    gc.collect()
+    graphs = compiled_graphs()
+    with nullcontext() if config is None else subject.sparse(config) as processor:
+        with peak_memory(subject.device) as memory:
+            stages = subject.run(stop_after=protocol.per_step)
+        stats = None if processor is None else processor.stats().to_dict()
+    sparse_steps: list[int] = []
+    ordering_steps: list[int] = []
+    if config and stats and stats["sparse_calls"]:
+        sparse_steps, ordering_steps = schedule(config, stats["method"], stages.planned_steps)
+    return {
+        **asdict(stages),
+        "sparse_steps": [step for step in sparse_steps if step < len(stages.step_s)],
+        "ordering_steps": [step for step in ordering_steps if step < len(stages.step_s)],
+        "peak_memory_bytes": memory.peak_bytes,
+        "compiled_during_run": compiled_graphs() > graphs,
+        "stats": stats,
+    }

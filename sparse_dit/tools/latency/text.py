@@ -1,0 +1,89 @@
+"""Latency results as the command prints them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sparse_dit.runtime.stats import Stats
+from sparse_dit.tools.output.environment import describe
+from sparse_dit.tools.output.tables import text_table
+
+_ROWS = {
+    "encoding": "text encoding",
+    "denoising": "denoising",
+    "dense_step": "  a dense step",
+    "sparse_step": "  a sparse step",
+    "ordering_step": "    ordering the tokens",
+    "reusing_step": "    reusing the order",
+    "decoding": "decoding",
+    "total": "end to end",
+}
+
+
+def heading(results: dict[str, Any]) -> str:
+    generation, baseline = results["generation"], results["baseline"]
+    weights = " with random weights" if results["protocol"]["random_weights"] else ""
+    given = ", ".join(
+        f"{key} {generation[key]}"
+        for key in ("height", "width", "frames", "steps", "guidance", "dtype")
+        if generation[key] is not None
+    )
+    return (
+        f"{generation['model'] or 'The demo model'}{weights}: {given}\n{describe(results['environment'])}\n"
+        f"Fastest dense kernel for it: {baseline['kernel']}, {baseline['call_s'] * 1000:.1f} ms a call at "
+        f"{' x '.join(map(str, baseline['shape']))}"
+    )
+
+
+def mode_text(mode: str, runs: dict[str, Any]) -> str:
+    """The table and the notes of one mode, eager or compiled."""
+    summary, last = runs["summary"], runs["sparse"][-1]
+    rows = [[mode, "dense", "spread", "sparse", "spread", "speed-up"]]
+    for part, label in _ROWS.items():
+        dense, sparse = (summary[side].get(part) for side in ("dense", "sparse"))
+        if (dense or sparse) and (part != "reusing_step" or last["ordering_steps"]):
+            speedup = summary["speedup"].get(part)
+            rows.append([label, *_cells(dense), *_cells(sparse), f"{speedup:.2f}x" if speedup else ""])
+    dense_gib, sparse_gib = (f"{size / 2**30:.2f} GiB" for size in summary["peak_memory_bytes"].values())
+    rows.append(["peak memory", dense_gib, "", sparse_gib, "", ""])
+    return "\n\n".join([text_table(rows), "\n".join(_notes(runs)), str(Stats(**last["stats"]))])
+
+
+def _cells(timing: dict[str, Any] | None) -> list[str]:
+    if timing is None:
+        return ["", ""]
+    return [f"{timing['median_s']:.3f} s", "-" if timing["spread"] is None else f"{timing['spread']:.1%}"]
+
+
+def _notes(runs: dict[str, Any]) -> list[str]:
+    summary, last = runs["summary"], runs["sparse"][-1]
+    notes = [f"Medians over runs, {len(runs['sparse'])} a side; the spread is their range over the median."]
+    if last["sparse_steps"]:
+        first, *_, final = last["sparse_steps"] * 2
+        ordered = f"; tokens are ordered at {', '.join(map(str, last['ordering_steps']))}"
+        notes.append(
+            f"Sparse steps timed: {first}{f' to {final}' if final > first else ''}, counting from 0, "
+            f"of {last['planned_steps']}{ordered if last['ordering_steps'] else ''}."
+        )
+    else:
+        notes.append("No call was sparse, so both columns time dense attention. The reasons are listed below.")
+    for part, name in (("step", "a dense step"), ("total", "a dense clip")):
+        if summary["ceiling"].get(part):
+            share, ceiling = summary["attention_share"][part], summary["ceiling"][part]
+            notes.append(f"Attention is {share:.0%} of {name}, so the best speed-up possible is {ceiling:.2f}x.")
+        elif part in summary["ceiling"]:
+            notes.append(f"Attention alone took longer than {name}: the machine is too busy to tell its share.")
+    if over_best := summary["step_speedup_over_best"]:
+        notes.append(
+            "The stock model cannot use the fastest dense kernel, because it passes a mask or torch lacks that kernel. "
+            f"Against it, a sparse step's speed-up would be {over_best:.2f}x."
+        )
+    if projection := summary["projection"]:
+        notes.append(
+            f"Estimate for {projection['steps']} steps, {projection['sparse_steps']} of them sparse "
+            f"({_ROWS[projection['covers']]}): {projection['dense_s']:.1f} s dense, {projection['sparse_s']:.1f} s "
+            f"sparse, {projection['speedup']:.2f}x."
+        )
+    if any(run["compiled_during_run"] for side in ("dense", "sparse") for run in runs[side]):
+        notes.append("torch.compile kept compiling during the timed runs, and its time is in these figures.")
+    return notes

@@ -1,0 +1,1 @@
+"""From a request to a loaded pipeline and its arguments."""

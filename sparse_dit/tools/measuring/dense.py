@@ -1,0 +1,53 @@
+"""The fastest dense attention kernel on a device, found by trying them."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from sparse_dit.backends import dense_backend
+from sparse_dit.tools.measuring.timing import measure
+
+CUDA_KERNELS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+
+Kernel = Callable[[], Tensor]
+
+
+def fastest_dense(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> tuple[str, Kernel]:
+    """Its name, and a call of it. It gets the inputs as they are or contiguous, whichever it is faster on."""
+    given = (query, key, value)
+    contiguous = (query.contiguous(), key.contiguous(), value.contiguous())
+    trials = []
+    for inputs in (given,) if all(x.is_contiguous() for x in given) else (given, contiguous):
+        for name, kernel in _kernels(*inputs, causal).items():
+            # A kernel that cannot take the call says why in warnings, and then raises.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                try:
+                    trials.append((measure(kernel, query.device, repeats=1).median_s, name, kernel))
+                except RuntimeError:
+                    if name not in CUDA_KERNELS:
+                        raise
+    return min(trials, key=lambda trial: trial[0])[1:]
+
+
+def _kernels(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> dict[str, Kernel]:
+    sdpa = functools.partial(scaled_dot_product_attention, query, key, value, is_causal=causal)
+    if query.is_cuda:
+        return {name: functools.partial(_under, kernel, sdpa) for name, kernel in CUDA_KERNELS.items()}
+    kernels: dict[str, Kernel] = {"sdpa": sdpa}
+    if not causal and (backend := dense_backend("auto", query)) is not None:
+        kernels["fias"] = functools.partial(backend.dense, query, key, value, query.shape[-1] ** -0.5)
+    return kernels
+
+
+def _under(backend: SDPBackend, sdpa: Kernel) -> Tensor:
+    with sdpa_kernel(backend):
+        return sdpa()

@@ -1,0 +1,70 @@
+"""A loaded pipeline and what to ask of it, as the accuracy and latency commands drive them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sparse_dit.config import SparseConfig
+from sparse_dit.pipelines.processor import SparseAttnProcessor
+from sparse_dit.tools.loading.calling import call_pipeline, generate_clip
+from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.measuring.baseline import Baseline, find_baseline
+from sparse_dit.tools.measuring.stacks import first_blocks
+from sparse_dit.tools.measuring.stages import Stages, time_stages
+from sparse_dit.tools.measuring.timing import clock
+from sparse_dit.tools.output.video import Clip
+
+# Two steps reach both transformers of Wan 2.2, and both kinds of sparse step: ordering the tokens, and reusing that.
+_WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Subject:
+    pipe: Any
+    device: torch.device
+    request: Request
+
+    def asking(self, **changes: Any) -> Subject:
+        return replace(self, request=replace(self.request, **changes))
+
+    def run(self, stop_after: int | None = None) -> Stages:
+        return time_stages(
+            self.pipe, self.device, lambda: call_pipeline(self.pipe, self.request), stop_after=stop_after
+        )
+
+    def clip(self) -> tuple[Clip, float]:
+        """The clip, and the seconds that it took."""
+        start = clock(self.device)
+        clip = generate_clip(self.pipe, self.request)
+        return clip, clock(self.device) - start
+
+    @contextmanager
+    def sparse(self, config: SparseConfig) -> Iterator[SparseAttnProcessor]:
+        processor = SparseAttnProcessor(config)
+        processor.attach(self.pipe)
+        try:
+            yield processor
+        finally:
+            processor.detach()
+
+    def baseline(self, blocks: int | None = None) -> Baseline:
+        return find_baseline(self.pipe, lambda: self.run(stop_after=1), blocks)
+
+    def warm_up_dense(self, *, decode: bool, blocks: int | None = None) -> None:
+        with first_blocks(self.pipe, blocks):
+            self.asking(steps=_WARM_UP_STEPS).run(stop_after=None if decode else _WARM_UP_STEPS)
+
+    def warm_up_sparse(self, config: SparseConfig, blocks: int | None = None) -> None:
+        """Also raises, before any long run, if the model or the back end cannot take `config`."""
+        dense_layers = config.dense_layers if blocks is None else min(config.dense_layers, blocks - 1)
+        every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers)
+        with first_blocks(self.pipe, blocks), self.sparse(every_step) as processor:
+            self.asking(steps=_WARM_UP_STEPS).run(stop_after=_WARM_UP_STEPS)
+            # So short a run has a higher break-even than the real one, and may have left the sparse kernels cold.
+            if not processor.stats().sparse_calls:
+                self.run(stop_after=_WARM_UP_STEPS)

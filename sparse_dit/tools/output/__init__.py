@@ -1,0 +1,1 @@
+"""Clips, tables and the description of the machine, as the commands write them."""
