@@ -77,9 +77,11 @@ def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **se
 if __name__ == "__main__":
     kernels = install(int(sys.argv[1]))
     kind = getattr(torch, sys.argv[2]), int(sys.argv[3])
-    unrehearsed = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
+    not_precompiled = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
     first = len(kernels)
     call_everything(*kind, 1, Layout(300_001), (256, 512), top_p=0.9)
     call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
     shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
-    print(json.dumps({"shared_bytes": shared, "unrehearsed": unrehearsed, "compiled_later": len(kernels) - first}))
+    print(
+        json.dumps({"shared_bytes": shared, "not_precompiled": not_precompiled, "compiled_later": len(kernels) - first})
+    )

@@ -10,7 +10,7 @@ from scenes import clumped, error_of, local
 
 from sparse_dit import SparseConfig, sparse_attention
 from sparse_dit.core.layout import Layout
-from sparse_dit.core.ordering.boxes import tile_order
+from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import cluster_order, metric_of
 from sparse_dit.methods.slot import OrderSlot
 from sparse_dit.runtime import engine
@@ -90,8 +90,8 @@ def test_pinned_keys_stay_in_their_blocks_and_wan_14bs_orders_fit_in_a_gigabyte(
     attend(clumped(4096), Layout(4096, (16, 16, 16)), slot)
     assert slot.order.key[0, :256].tolist() == list(range(256))
     assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))
-    bytes_a_token = sum(side.untyped_storage().nbytes() for side in slot.order) / (2 * 4096)
-    assert 40 * 40 * 75_600 * bytes_a_token < 1e9
+    bytes_per_token = sum(side.untyped_storage().nbytes() for side in slot.order) / (2 * 4096)
+    assert 40 * 40 * 75_600 * bytes_per_token < 1e9
 
 
 def test_torchs_default_device_plays_no_part():
@@ -137,8 +137,8 @@ def test_clusters_ignore_what_the_other_side_cannot_see():
     assert seen[:128].max() < seen[128:].min() or seen[:128].min() > seen[128:].max()
 
 
-def test_tiles_are_compact_boxes():
-    order = tile_order((8, 16, 16), 0, 2048, 128, 128, torch.device("cpu"))
+def test_boxes_are_compact():
+    order = box_order((8, 16, 16), 0, 2048, 128, 128, torch.device("cpu"))
     assert order.sort().values.tolist() == list(range(2048))
     for block in order.split(128):
         extents = [int(axis.max() - axis.min()) + 1 for axis in torch.unravel_index(block, (8, 16, 16))]

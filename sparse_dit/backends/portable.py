@@ -11,9 +11,9 @@ from sparse_dit.core.backend import Backend
 from sparse_dit.core.blocks import split_blocks, to_sabi
 from sparse_dit.core.operator import BlockShape
 
-# Gathered keys per tile. A CPU wants them in its cache; an accelerator wants few launches.
-CPU_TILE_KEYS = 12_288
-DEVICE_TILE_KEYS = 262_144
+# Gathered keys per chunk. A CPU wants them in its cache; an accelerator wants few launches.
+CPU_CHUNK_KEYS = 12_288
+DEVICE_CHUNK_KEYS = 262_144
 LOG2_E = math.log2(math.e)
 
 
@@ -21,8 +21,8 @@ class PortableBackend(Backend):
     name = "torch"
     min_tokens = 4096
 
-    def __init__(self, tile_keys: int | None = None) -> None:
-        self.tile_keys = tile_keys
+    def __init__(self, chunk_keys: int | None = None) -> None:
+        self.chunk_keys = chunk_keys
 
     def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
         # Measured on a CPU, where a first order takes as long as dense attention over some 5,000 tokens.
@@ -50,8 +50,8 @@ class PortableBackend(Backend):
         counts = mask.sum(-1)
         width = width or max(int(counts.max()), 1)
         sabi = to_sabi(mask, width).long()
-        tile_rows = min(self._tile_rows(width * key_size * query_size, on_cpu), rows)
-        tiles = Tiles(query, tile_rows * width * key_size, query_size, scale)
+        chunk_rows = min(self._chunk_rows(width * key_size * query_size, on_cpu), rows)
+        chunks = ChunkAttention(query, chunk_rows * width * key_size, query_size, scale)
 
         output = query.new_empty(batch, heads, rows, query_size, head_dim)
         lse = torch.empty(output.shape[:-1], dtype=torch.float32, device=device)
@@ -59,22 +59,22 @@ class PortableBackend(Backend):
         for sample, head in itertools.product(range(batch), range(heads)):
             queries = split_blocks(query[sample, head], query_size)
             keys, values = (
-                split_blocks(x[sample, head // (heads // key.shape[1])].to(tiles.dtype), key_size).contiguous()
+                split_blocks(x[sample, head // (heads // key.shape[1])].to(chunks.dtype), key_size).contiguous()
                 for x in (key, value)
             )
-            # Only a CPU reads the counts for free. Elsewhere every tile has the full width, and a bias.
+            # Only a CPU reads the counts for free. Elsewhere every chunk has the full width, and a bias.
             kept = counts[sample, head].tolist() if on_cpu else None
-            for start in range(0, rows, tile_rows):
-                tile = slice(start, start + tile_rows)
-                tile_width = width if kept is None else max(kept[tile])
-                if tile_width == 0:
+            for start in range(0, rows, chunk_rows):
+                chunk = slice(start, start + chunk_rows)
+                chunk_width = width if kept is None else max(kept[chunk])
+                if chunk_width == 0:
                     continue
-                columns = sabi[sample, head, tile, :tile_width]
+                columns = sabi[sample, head, chunk, :chunk_width]
                 bias = None
-                if causal or ragged or kept is None or min(kept[tile]) < tile_width:
-                    bias = _bias(columns, start, key.shape[2], block_shape, causal, tiles.dtype)
-                results = tiles.attend(queries[tile], keys, values, columns.clamp(min=0), bias)
-                output[sample, head, tile], lse[sample, head, tile] = results
+                if causal or ragged or kept is None or min(kept[chunk]) < chunk_width:
+                    bias = _bias(columns, start, key.shape[2], block_shape, causal, chunks.dtype)
+                results = chunks.attend(queries[chunk], keys, values, columns.clamp(min=0), bias)
+                output[sample, head, chunk], lse[sample, head, chunk] = results
 
         output, lse = output.flatten(2, 3)[:, :, :tokens], lse.flatten(2, 3)[:, :, :tokens]
         empty = counts == 0
@@ -91,17 +91,17 @@ class PortableBackend(Backend):
         output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None
         return super().dense(query, key, value, scale) if output is None else output
 
-    def _tile_rows(self, row_pairs: int, on_cpu: bool) -> int:
-        rows = max((self.tile_keys or (CPU_TILE_KEYS if on_cpu else DEVICE_TILE_KEYS)) * 128 // row_pairs, 1)
-        if on_cpu and self.tile_keys is None:
-            # A CPU spreads a tile's rows over its threads, so it needs one for each.
+    def _chunk_rows(self, row_pairs: int, on_cpu: bool) -> int:
+        rows = max((self.chunk_keys or (CPU_CHUNK_KEYS if on_cpu else DEVICE_CHUNK_KEYS)) * 128 // row_pairs, 1)
+        if on_cpu and self.chunk_keys is None:
+            # A CPU spreads a chunk's rows over its threads, so it needs one for each.
             threads = torch.get_num_threads()
             return max(rows // threads, 1) * threads
         return rows
 
 
-class Tiles:
-    """Dense attention for one tile after another, in buffers made once: fresh pages cost a CPU more than the copy."""
+class ChunkAttention:
+    """Dense attention for one chunk after another, in buffers made once: fresh pages cost a CPU more than the copy."""
 
     def __init__(self, query: Tensor, most_keys: int, query_size: int, scale: float) -> None:
         # Only SDPA's own kernel puts a CPU's half-precision units to use. In float32, plain products beat it.
@@ -129,11 +129,11 @@ class Tiles:
         torch.bmm(key, (query.float() * (self.scale * LOG2_E)).mT, out=logits)
         if bias is not None:
             logits += bias.mT
-        peak = logits.amax(1)
-        mass = logits.sub_(peak[:, None]).exp2_().sum(1)
+        row_max = logits.amax(1)
+        row_sum = logits.sub_(row_max[:, None]).exp2_().sum(1)
         # The values take the keys' place, which is still in the cache.
         output = logits.mT @ self._gather(values, columns, 0)
-        return output.div_(mass[..., None]), (peak + mass.log2()) / LOG2_E
+        return output.div_(row_sum[..., None]), (row_max + row_sum.log2()) / LOG2_E
 
     def _gather(self, blocks: Tensor, columns: Tensor, buffer: int) -> Tensor:
         target = self._gathered[buffer, : columns.numel() * blocks.shape[1]].view(-1, *blocks.shape[1:])

@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     from sparse_dit.tools.accuracy.store import Case, conditions, digest, open_store
     from sparse_dit.tools.accuracy.sweep import Sweep
     from sparse_dit.tools.loading import checkpoints as loading
-    from sparse_dit.tools.measuring.runner import Subject
+    from sparse_dit.tools.measuring.runner import Runner
     from sparse_dit.tools.output.environment import environment
 
     plan = loading.resolve(replace(request, prompt=prompts[0]))
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         announce(f"{made} of {len(cases) * len(configs)} sparse clips are already in {folder}")
         if not sweep.is_finished():
             store.results["summary"] = None
-            for _ in sweep.run(Subject(loading.load_pipeline(plan), plan.device, plan.request), announce):
+            for _ in sweep.run(Runner(loading.load_pipeline(plan), plan.device, plan.request), announce):
                 write_atomic(folder / "results.csv", csv_text(accuracy_summary.clip_rows(sweep)))
         return _conclude(sweep, min_psnr)
 

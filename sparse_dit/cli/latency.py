@@ -18,7 +18,7 @@ from sparse_dit.tools.loading.random_weights import BLUEPRINTS, blueprint_name
 from sparse_dit.tools.loading.request import Request
 
 if TYPE_CHECKING:
-    from sparse_dit.tools.measuring.runner import Subject
+    from sparse_dit.tools.measuring.runner import Runner
 
 _LEAST = {"repeats": 1, "per_step": 1, "warmup_blocks": 2, "project_steps": 1}
 
@@ -68,9 +68,9 @@ def run(args: argparse.Namespace) -> int:
     from sparse_dit.tools.latency.text import heading, mode_text
 
     protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
-    subject = _load(request) if blueprint is None else _build(blueprint, request)
+    runner = _load(request) if blueprint is None else _build(blueprint, request)
     with warnings_only():
-        for results in measure_latency(subject, config, protocol, announce):
+        for results in measure_latency(runner, config, protocol, announce):
             write_atomic(path, json.dumps(results, indent=1) + "\n")
             mode, runs = list(results["modes"].items())[-1]
             if len(runs["sparse"]) == protocol.repeats:
@@ -110,22 +110,22 @@ def _results_path(output: str) -> Path:
     return path
 
 
-def _load(request: Request) -> Subject:
+def _load(request: Request) -> Runner:
     from sparse_dit.tools.loading.checkpoints import load_pipeline, resolve
-    from sparse_dit.tools.measuring.runner import Subject
+    from sparse_dit.tools.measuring.runner import Runner
 
     plan = resolve(request)
-    return Subject(load_pipeline(plan), plan.device, plan.request)
+    return Runner(load_pipeline(plan), plan.device, plan.request)
 
 
-def _build(name: str, request: Request) -> Subject:
+def _build(name: str, request: Request) -> Runner:
     import diffusers
     import torch
 
     from sparse_dit.tools.loading.calling import with_defaults
     from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
     from sparse_dit.tools.loading.random_weights import build_pipeline
-    from sparse_dit.tools.measuring.runner import Subject
+    from sparse_dit.tools.measuring.runner import Runner
 
     blueprint, device = BLUEPRINTS[name], choose_device(request.device)
     size = {side: getattr(request, side) or getattr(blueprint, side) for side in ("height", "width", "frames")}
@@ -134,4 +134,4 @@ def _build(name: str, request: Request) -> Subject:
     request = with_defaults(getattr(diffusers, blueprint.pipeline), request)
     announce(f"building {name} with random weights")
     make_current(device)
-    return Subject(build_pipeline(blueprint, device, getattr(torch, dtype)), device, request)
+    return Runner(build_pipeline(blueprint, device, getattr(torch, dtype)), device, request)

@@ -60,27 +60,29 @@ def select_and_summarise(
     key_variance = residual.square_().mean(2)
     value_variance = (free_value.unflatten(1, (-1, GROUP_SIZE)) - mean_value[:, :, None]).square_().mean(2).sum(-1)
 
-    free, groups_a_block = budget.free_columns, key_size // GROUP_SIZE
+    free, groups_per_block = budget.free_columns, key_size // GROUP_SIZE
     chunk_rows = _chunk_rows(key, len(key) * key.shape[1])
     masks, biases, shifts = [], [], []
     for centre, centre_spread in zip(centroid.split(chunk_rows, 1), spread.split(chunk_rows, 1), strict=True):
         logits = (centre * scale) @ key.mT
         free_logits = logits[..., budget.free_keys].unflatten(-1, (-1, GROUP_SIZE))
-        peak = free_logits.amax(-1, keepdim=True)
-        weights = (free_logits - peak).exp_()
+        row_max = free_logits.amax(-1, keepdim=True)
+        weights = (free_logits - row_max).exp_()
         mass = weights.sum(-1, keepdim=True)
-        log_mass = (peak + mass.log())[..., 0]
+        log_mass = (row_max + mass.log())[..., 0]
         # A stand-in's error grows with its mass, with how far the row's deviations spread its logits (which also
         # raises that mass), and with how much its values differ.
-        unrest = centre_spread @ key_variance.mT
-        group_scores = log_mass + 0.5 * unrest + (unrest * value_variance[:, None]).clamp(min=1e-20).log()
-        scores = group_scores.unflatten(-1, (-1, groups_a_block)).logsumexp(-1)
+        logit_variance = centre_spread @ key_variance.mT
+        group_scores = (
+            log_mass + 0.5 * logit_variance + (logit_variance * value_variance[:, None]).clamp(min=1e-20).log()
+        )
+        scores = group_scores.unflatten(-1, (-1, groups_per_block)).logsumexp(-1)
         block_mass = None
         if budget.top_p is not None:
             block_mass = split_blocks(logits[..., None], key_size, ABSENT)[..., 0].logsumexp(-1)
         mask = select(scores, block_mass, budget)
 
-        kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_a_block).flatten(2)
+        kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_per_block).flatten(2)
         share = torch.where(kept, ABSENT, log_mass).softmax(-1)
         # What the centroid gives each skipped key, less the even share of its group that the stand-in gives it.
         missed = weights.div_(mass).sub_(1 / GROUP_SIZE).mul_(share[..., None])
@@ -102,18 +104,18 @@ def merge(query: Tensor, exact: Tensor, exact_lse: Tensor, stand_ins: StandIns, 
         length = span.stop - span.start
         queries = split_blocks(query[:, span].float(), row_size).flatten(1, 2)
         logits = (queries @ mean_key.mT).unflatten(1, (-1, row_size)).add_(stand_ins.bias[:, rows, None]).flatten(1, 2)
-        peak = logits.amax(-1, keepdim=True)
-        weights = logits.sub_(peak).exp_()
+        row_max = logits.amax(-1, keepdim=True)
+        weights = logits.sub_(row_max).exp_()
         mass = weights.sum(-1, keepdim=True)
         skipped = (weights @ mean_value).div_(mass).baddbmm_(queries, slope)
         skipped.unflatten(1, (-1, row_size)).add_(stand_ins.shift[:, rows, None])
-        skipped_share = torch.sigmoid((peak + mass.log())[:, :length] - exact_lse[:, span, None])
+        skipped_share = torch.sigmoid((row_max + mass.log())[:, :length] - exact_lse[:, span, None])
         output[:, span] = _saturate(torch.lerp(exact[:, span].float(), skipped[:, :length], skipped_share), exact.dtype)
     return output
 
 
-def _chunk_rows(like: Tensor, elements_a_row: int) -> int:
-    return max((CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else DEVICE_CHUNK_ELEMENTS) // elements_a_row, 1)
+def _chunk_rows(like: Tensor, elements_per_row: int) -> int:
+    return max((CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else DEVICE_CHUNK_ELEMENTS) // elements_per_row, 1)
 
 
 def _saturate(output: Tensor, dtype: torch.dtype) -> Tensor:

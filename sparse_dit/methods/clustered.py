@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import GROUP_SIZE
-from sparse_dit.core.ordering.boxes import tile_order
+from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.stages import Stages
@@ -55,8 +55,8 @@ def _positional(call: Call) -> list[Order]:
     grid = call.key_layout.grid
     if grid is None:
         return [_raster(call)]
-    tiles = (tile_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
-    return [Order(*(order.expand(len(call.key), -1) for order in tiles)), _raster(call)]
+    boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
+    return [Order(*(order.expand(len(call.key), -1) for order in boxes)), _raster(call)]
 
 
 def _clusters(call: Call, stages: Stages) -> Order:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
-from sparse_dit.pipelines.layer import Call, Layer
+from sparse_dit.pipelines.layer import Layer, LayerCall
 
 _HOMES: dict[str, dict[str, Any]] = {}
 
@@ -33,7 +33,7 @@ skip_code(stock_attention.__code__)
 
 @torch.compiler.disable
 def attend(layer: Layer, *call: Any) -> Tensor | None:
-    return layer.attend(Call(*call))
+    return layer.attend(LayerCall(*call))
 
 
 @torch.compiler.disable
@@ -57,7 +57,7 @@ def _attention(
 ) -> Tensor:
     layer = Layer.from_handle(handle)
     parallel_config = layer.module.processor._parallel_config if parallel else None  # type: ignore[union-attr]
-    output = layer.attend(Call(query, key, value, mask, scale, number, dispatched, parallel_config))
+    output = layer.attend(LayerCall(query, key, value, mask, scale, number, dispatched, parallel_config))
     if output is None:
         options = {"scale": scale, "backend": backend, "parallel_config": parallel_config, "enable_gqa": enable_gqa}
         given = {name: option for name, option in options.items() if option is not None and option is not False}

@@ -39,7 +39,7 @@ _LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary
 _NUMBERS = itertools.count()
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One attention call, with its tensors as the processor passed them."""
 
     query: Tensor
@@ -53,7 +53,7 @@ class Call(NamedTuple):
     """Made to diffusers' dispatcher, with [batch, tokens, heads, head_dim], and not to SDPA."""
     parallel_config: Any
 
-    def as_for_sdpa(self) -> "Call":
+    def as_for_sdpa(self) -> "LayerCall":
         """The same call with [batch, heads, tokens, head_dim] views and a four-dimensional key mask."""
         if not self.dispatched:
             return self
@@ -92,7 +92,7 @@ class Layer:
     def from_handle(handle: Tensor) -> "Layer":
         return _LAYERS[int(handle)]
 
-    def attend(self, call: Call) -> Tensor | None:
+    def attend(self, call: LayerCall) -> Tensor | None:
         """The call's output, or None to leave it to the model's own attention back end."""
         forward = self.forward
         if forward is None or forward.checkpointed:
@@ -151,7 +151,7 @@ class Layer:
             return UNKNOWN_STEP if forward.run.total is None else DENSE_STEP
         return DENSE_LAYER if self._depth < forward.config.dense_layers else None
 
-    def _attend_sparse(self, forward: Forward, call: Call) -> Tensor | None:
+    def _attend_sparse(self, forward: Forward, call: LayerCall) -> Tensor | None:
         batch, _, tokens, _ = call.query.shape
         layouts = forward.layouts(batch, tokens, call.mask)
         if isinstance(layouts, str):
@@ -167,7 +167,7 @@ class Layer:
         return result.output
 
 
-def _attend_dense(forward: Forward, call: Call) -> Tensor | None:
+def _attend_dense(forward: Forward, call: LayerCall) -> Tensor | None:
     """Dense attention on the back end's own kernel, where it has one and the mask allows."""
     if forward.dense_backend is None:
         return None

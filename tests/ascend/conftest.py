@@ -1,6 +1,6 @@
 import sys
 
-# Imported before any stand-in exists: these look for torch_npu on import, and would take one for the real thing.
+# Imported before any fake exists: these look for torch_npu on import, and would take one for the real thing.
 import diffusers.pipelines.pipeline_utils  # noqa: F401
 import pytest
 import torch
@@ -9,7 +9,7 @@ from ascend.fakes import MINDIE_SCHEMA, SPARSE_OPERATORS, Card
 
 @pytest.fixture
 def card(monkeypatch):
-    """Stand-ins for torch_npu, torch_bsa and MindIE-SD's operator, which take CPU tensors."""
+    """Fakes for torch_npu, torch_bsa and MindIE-SD's operator, which take CPU tensors."""
     if hasattr(torch, "npu"):
         pytest.skip("the real torch_npu is loaded: the tests marked npu take the place of this one")
     card = Card()

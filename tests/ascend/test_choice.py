@@ -1,4 +1,4 @@
-"""`auto` on an NPU. The CPU is given the NPU's order of candidates, and the stand-ins play the operators."""
+"""`auto` on an NPU. The CPU is given the NPU's order of candidates, and the fakes play the operators."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""The contract suite through each adapter: on the stand-ins, and on a real card where there is one."""
+"""The contract suite through each adapter: on the fakes, and on a real card where there is one."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`sparse-dit doctor`, on the stand-ins and on the CPU's own back ends. Small heads keep 8,192 tokens quick."""
+"""`sparse-dit doctor`, on the fakes and on the CPU's own back ends. Small heads keep 8,192 tokens quick."""
 
 import json
 

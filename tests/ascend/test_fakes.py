@@ -1,4 +1,4 @@
-"""The stand-ins fail as the operators do. If they did not, passing through them would prove nothing."""
+"""The fakes fail as the operators do. If they did not, passing through them would prove nothing."""
 
 import pytest
 import torch

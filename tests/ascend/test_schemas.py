@@ -89,7 +89,7 @@ def test_torch_rejects_a_wrong_keyword(registered):
 
 
 @pytest.mark.parametrize("name", [STOCK, FIAS, FUSION])
-def test_the_stand_ins_have_the_real_names_order_and_defaults(card, schemas, name):
+def test_the_fakes_have_the_real_names_order_and_defaults(card, schemas, name):
     real = {argument.name: argument for argument in torch._C.parse_schema(schemas[name]).arguments}
     for position, parameter in enumerate(inspect.signature(getattr(card, name)).parameters.values()):
         argument = real[parameter.name]

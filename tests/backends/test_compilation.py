@@ -26,5 +26,5 @@ def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype
     report = json.loads(result.stdout.splitlines()[-1])
     assert ("_hopper_attention" if arch == 90 else "flash_attention") in dict(report["shared_bytes"])
     assert [kernel for kernel in report["shared_bytes"] if kernel[1] > SHARED_KB[arch] * 1024] == []
-    assert report["unrehearsed"] == []
+    assert report["not_precompiled"] == []
     assert report["compiled_later"] == 0

@@ -12,7 +12,7 @@ from filelock import FileLock
 from sparse_dit.cli import main
 from sparse_dit.config import SparseConfig
 from sparse_dit.tools.accuracy import metrics, report
-from sparse_dit.tools.measuring.runner import Subject
+from sparse_dit.tools.measuring.runner import Runner
 
 HOSTILE = '=HYPERLINK("x") <script>alert(1)</script> {{ 7*7 }} & café'
 SMALL = ["--frames", "5", "--height", "192", "--width", "256", "--steps", "3", "--guidance", "1"]
@@ -47,7 +47,7 @@ def folder(finished, tmp_path):
 @pytest.fixture
 def made(monkeypatch):
     """Every whole clip generated, as (prompt, whether a processor was attached). A None in it interrupts the next."""
-    clips, original = [], Subject.clip
+    clips, original = [], Runner.clip
 
     def clip(self):
         if None in clips and len(clips) > 2:
@@ -55,7 +55,7 @@ def made(monkeypatch):
         clips.append((self.request.prompt, "progress_bar" in vars(self.pipe)))
         return original(self)
 
-    monkeypatch.setattr(Subject, "clip", clip)
+    monkeypatch.setattr(Runner, "clip", clip)
     return clips
 
 

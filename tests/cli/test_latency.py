@@ -86,10 +86,10 @@ def test_end_to_end(command, saved, capsys):
 def test_an_interruption_keeps_the_runs_made_and_the_next_result_does_not_replace_them(command, saved, monkeypatch):
     timed_run = latency._timed_run
 
-    def dense_only(subject, config, protocol):
+    def dense_only(runner, config, protocol):
         if config is not None:
             raise KeyboardInterrupt
-        return timed_run(subject, config, protocol)
+        return timed_run(runner, config, protocol)
 
     with monkeypatch.context() as patch:
         patch.setattr(latency, "_timed_run", dense_only)

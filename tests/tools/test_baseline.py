@@ -6,14 +6,14 @@ import torch.nn.functional as F
 
 from sparse_dit import backends
 from sparse_dit.tools.measuring import baseline
-from sparse_dit.tools.measuring.baseline import Call, intercept
+from sparse_dit.tools.measuring.baseline import SdpaCall, intercept
 from sparse_dit.tools.measuring.timing import Timing
 
 
 @pytest.fixture
 def call():
     query, key, value = torch.randn(3, 1, 2, 200, 16, generator=torch.Generator().manual_seed(0))
-    return Call(query, key, value, (torch.arange(200) < 150).view(1, 1, 1, -1))
+    return SdpaCall(query, key, value, (torch.arange(200) < 150).view(1, 1, 1, -1))
 
 
 def test_reversed_keys_change_only_the_rounding(call):

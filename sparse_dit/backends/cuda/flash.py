@@ -11,13 +11,13 @@ from sparse_dit.backends.triton.tiles import LN_2, LOG2_E, TILE, token_offsets
 
 
 @triton.jit
-def absorb(logits, value, acc, peak, mass, PRECISION: tl.constexpr):
+def absorb(logits, value, acc, row_max, row_sum, PRECISION: tl.constexpr):
     """One step of the online softmax, in base 2. Also returns how the old weights shrank, and the new weights' sum."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    weights = tl.exp2(logits - new_peak[:, None])
-    shrink, added = tl.exp2(peak - new_peak), tl.sum(weights, 1)
-    acc = tl.dot(weights.to(value.dtype), value, acc * shrink[:, None], input_precision=PRECISION)
-    return acc, new_peak, mass * shrink + added, shrink, added
+    new_max = tl.maximum(row_max, tl.max(logits, 1))
+    weights = tl.exp2(logits - new_max[:, None])
+    rescale, added = tl.exp2(row_max - new_max), tl.sum(weights, 1)
+    acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision=PRECISION)
+    return acc, new_max, row_sum * rescale + added, rescale, added
 
 
 @kernel
@@ -62,9 +62,9 @@ def flash_attention(
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    programs_a_head = tl.cdiv(query_tokens, QUERIES)
-    flat_head = (tl.program_id(0) // programs_a_head).to(tl.int64)
-    first_query = tl.program_id(0) % programs_a_head * QUERIES
+    programs_per_head = tl.cdiv(query_tokens, QUERIES)
+    flat_head = (tl.program_id(0) // programs_per_head).to(tl.int64)
+    first_query = tl.program_id(0) % programs_per_head * QUERIES
     batch, head = flat_head // heads, flat_head % heads
     row = flat_head * tl.cdiv(query_tokens, row_size) + first_query // row_size
     positions = first_query + tl.arange(0, QUERIES)
@@ -77,8 +77,8 @@ def flash_attention(
 
     acc = tl.zeros([QUERIES, HEAD_DIM], tl.float32)
     # Finite, so that a step whose keys are all masked gives zeros rather than NaN.
-    peak = tl.full([QUERIES], -1e30, tl.float32)
-    mass = tl.zeros([QUERIES], tl.float32)
+    row_max = tl.full([QUERIES], -1e30, tl.float32)
+    row_sum = tl.zeros([QUERIES], tl.float32)
     last_visible = tl.where(causal != 0, tl.minimum(positions, key_tokens - 1), key_tokens - 1)
     count = tl.load(counts_ptr + row)
     listed = count < tl.cdiv(key_tokens, TILE)
@@ -97,31 +97,31 @@ def flash_attention(
             logits = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
             if LAST:
                 logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
-            acc, peak, mass, _, _ = absorb(logits, value, acc, peak, mass, PRECISION)
+            acc, row_max, row_sum, _, _ = absorb(logits, value, acc, row_max, row_sum, PRECISION)
 
     channels = tl.arange(0, HEAD_DIM)
     if STAND_INS:
         groups = stand_in_tiles * TILE
         stand_in_keys_ptr += flat_head * (groups + TILE) * HEAD_DIM
         stand_in_values_ptr += flat_head * groups * HEAD_DIM
-        skipped_mass = tl.zeros([QUERIES], tl.float32)
+        skipped_sum = tl.zeros([QUERIES], tl.float32)
         for start in range(0, groups, KEYS):
             members = start + tl.arange(0, KEYS)
             offsets = members[:, None] * HEAD_DIM + channels[None, :]
             scores = tl.dot(query, tl.trans(tl.load(stand_in_keys_ptr + offsets)), input_precision=PRECISION)
             scores = (scores * scale + tl.load(bias_ptr + row * groups + members)[None, :]) * LOG2_E
             means = tl.load(stand_in_values_ptr + offsets)
-            acc, peak, mass, shrink, added = absorb(scores, means, acc, peak, mass, PRECISION)
-            skipped_mass = skipped_mass * shrink + added
+            acc, row_max, row_sum, rescale, added = absorb(scores, means, acc, row_max, row_sum, PRECISION)
+            skipped_sum = skipped_sum * rescale + added
         slope = tl.load(stand_in_keys_ptr + (groups + channels[None, :]) * HEAD_DIM + channels[:, None])
         first_order = tl.dot(query, slope, input_precision=PRECISION)
-        acc += skipped_mass[:, None] * (first_order + tl.load(shift_ptr + row * HEAD_DIM + channels)[None, :])
+        acc += skipped_sum[:, None] * (first_order + tl.load(shift_ptr + row * HEAD_DIM + channels)[None, :])
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
     else:
-        lse = tl.where(count > 0, (peak + tl.log2(tl.maximum(mass, 1e-30))) * LN_2, -float("inf"))
+        lse = tl.where(count > 0, (row_max + tl.log2(tl.maximum(row_sum, 1e-30))) * LN_2, -float("inf"))
         tl.store(lse_ptr + flat_head * query_tokens + positions, lse, mask=real)
 
-    output = acc / tl.where(count > 0, mass, 1.0)[:, None]
+    output = acc / tl.where(count > 0, row_sum, 1.0)[:, None]
     if STAND_INS and output_ptr.dtype.element_ty == tl.float16:
         output = tl.clamp(output, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     output_ptr += batch * output_batch_stride * 8

@@ -121,19 +121,19 @@ def _next_item(query_ring, mailbox, served):
 
 
 @gluon.jit
-def _softmax(logits, peak, scale):
+def _softmax(logits, row_max, scale):
     """In base 2: the weights, the new peak, and how much the older weights shrink."""
-    new_peak = gl.maximum(peak, gl.max(logits, 1) * scale)
-    return gl.exp2(logits * scale - new_peak[:, None]), new_peak, gl.exp2(peak - new_peak)
+    new_max = gl.maximum(row_max, gl.max(logits, 1) * scale)
+    return gl.exp2(logits * scale - new_max[:, None]), new_max, gl.exp2(row_max - new_max)
 
 
 @gluon.jit
 def _step(query, state, rings, key_turn, value_turn, scale, bias):
     """The logits and softmax of one tile, and the product of the one before with its values."""
-    acc, packed, peak, mass = state
+    acc, packed, row_max, row_sum = state
     weights = _unpack(packed, query, acc)
     _, key_ring, value_ring = rings
-    LOGITS: gl.constexpr = peak.type.layout.parent
+    LOGITS: gl.constexpr = row_max.type.layout.parent
     key = _acquire(key_ring, key_turn)
     blank = gl.zeros([HALF, TILE], gl.float32, LOGITS)
     logits = warpgroup_mma(query, key.permute((1, 0)), blank, use_acc=False, is_async=True)
@@ -142,11 +142,11 @@ def _step(query, state, rings, key_turn, value_turn, scale, bias):
     _release(key_ring, key_turn)
     if bias is not None:
         logits += bias[None, :]
-    fresh, peak, shrink = _softmax(logits, peak, scale)
+    fresh, row_max, rescale = _softmax(logits, row_max, scale)
     added = gl.sum(fresh, 1)
     acc, weights = warpgroup_mma_wait(0, deps=[acc, weights])
     _release(value_ring, value_turn)
-    return (acc * _per_row(shrink, acc), _pack(fresh, query.dtype), peak, mass * shrink + added), shrink, added
+    return (acc * _per_row(rescale, acc), _pack(fresh, query.dtype), row_max, row_sum * rescale + added), rescale, added
 
 
 @gluon.jit
@@ -208,19 +208,21 @@ def _worker(
         _release(key_ring, key_turn)
         key_turn += 1
         logits = gl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
-        fresh, peak, shrink = _softmax(logits, gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, LOGITS)), scale_2)
-        state = (gl.zeros([HALF, HEAD_DIM], gl.float32, OUTPUT), _pack(fresh, query.dtype), peak, gl.sum(fresh, 1))
+        fresh, row_max, rescale = _softmax(
+            logits, gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, LOGITS)), scale_2
+        )
+        state = (gl.zeros([HALF, HEAD_DIM], gl.float32, OUTPUT), _pack(fresh, query.dtype), row_max, gl.sum(fresh, 1))
         for _step_number in range(1, count):
             state = _step(query, state, rings, key_turn, value_turn, scale_2, None)[0]
             key_turn, value_turn = key_turn + 1, value_turn + 1
 
         channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))
         if STAND_INS:
-            skipped_mass = gl.zeros([HALF], gl.float32, gl.SliceLayout(1, LOGITS))
+            skipped_sum = gl.zeros([HALF], gl.float32, gl.SliceLayout(1, LOGITS))
             for step in range(stand_in_tiles):
                 bias = gl.load(bias_ptr + (row * stand_in_tiles + step) * TILE + columns) * (1 / scale)
-                state, shrink, added = _step(query, state, rings, key_turn, value_turn, scale_2, bias)
-                skipped_mass = skipped_mass * shrink + added
+                state, rescale, added = _step(query, state, rings, key_turn, value_turn, scale_2, bias)
+                skipped_sum = skipped_sum * rescale + added
                 key_turn, value_turn = key_turn + 1, value_turn + 1
             # The slope follows the stand-ins' keys as one more tile.
             slope = _acquire(key_ring, key_turn).slice(0, HEAD_DIM).permute((1, 0))
@@ -229,24 +231,24 @@ def _worker(
             key_turn += 1
         mbarrier.arrive(query_ring[2].index(0))
 
-        acc, packed, peak, mass = state
+        acc, packed, row_max, row_sum = state
         weights = _unpack(packed, query, acc)
         if STAND_INS:
             first_order += gl.load(shift_ptr + row * HEAD_DIM + channels)[None, :]
-            acc += first_order * _per_row(skipped_mass, acc)
+            acc += first_order * _per_row(skipped_sum, acc)
         acc = warpgroup_mma(weights, _acquire(value_ring, value_turn), acc, is_async=True)
         stored = first_query + gl.arange(0, HALF, gl.SliceLayout(1, STORED))
         real = stored < query_tokens
         if STAND_INS:
             stored = gl.load(index_ptr + flat_head * index_stride + stored, mask=real, other=0)
         else:
-            lse = gl.where(count > 0, (peak + gl.log2(mass)) * LN_2, -float("inf"))
+            lse = gl.where(count > 0, (row_max + gl.log2(row_sum)) * LN_2, -float("inf"))
             gl.store(lse_ptr + flat_head.to(gl.int64) * query_tokens + positions, lse, mask=positions < query_tokens)
         acc, weights = warpgroup_mma_wait(0, deps=[acc, weights])
         _release(value_ring, value_turn)
         value_turn += 1
 
-        output = gl.where(count > 0, acc * _per_row(1 / mass, acc), 0.0)
+        output = gl.where(count > 0, acc * _per_row(1 / row_sum, acc), 0.0)
         if STAND_INS and query.dtype == gl.float16:
             output = gl.where(output > 65504.0, 65504.0, gl.where(output < -65504.0, -65504.0, output))
         starts = (flat_head // heads * batch_stride + flat_head % heads * head_stride + stored * token_stride) * 8

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import StandInTiles, attend_tiles, multiprocessors
-from sparse_dit.backends.triton import centroids, choosing, summaries
+from sparse_dit.backends.triton import centroids, selection, summaries
 from sparse_dit.backends.triton.tiles import TILE, TileLists, precision, vector_strides
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
@@ -61,7 +61,7 @@ def make_plan(call: Call, query_index: Tensor, key_index: Tensor, free_rows: ran
         num_warps=8,
     )
     log_mass, scores, bias = (buffer(rows, groups) for _ in range(3))
-    centroids.score_groups[row_tiles, groups // centroids.GROUPS_A_PROGRAM.value, heads](
+    centroids.score_groups[row_tiles, groups // centroids.GROUPS_PER_PROGRAM.value, heads](
         *(queries.mean, queries.variance, keys.tokens, keys.mean, keys.variance, values.variance),
         *(log_mass, scores, bias, rows, tokens, groups, scale),
         **constants,
@@ -132,15 +132,15 @@ def choose(
     """
     heads, rows, row_stride = scores.shape
     parts = 1 if bias is None else budget.block_shape[1] // GROUP_SIZE
-    tiles_a_block = budget.block_shape[1] // TILE.value
+    tiles_per_block = budget.block_shape[1] // TILE.value
     mask = scores.new_empty((heads, rows, budget.columns), dtype=torch.bool)
     scratch = torch.empty_like(mask, dtype=torch.int32), torch.empty_like(mask, dtype=torch.float32)
-    tiles = scores.new_empty((heads, rows, budget.width * tiles_a_block), dtype=torch.int32)
+    tiles = scores.new_empty((heads, rows, budget.width * tiles_per_block), dtype=torch.int32)
     counts = scores.new_empty((heads, rows), dtype=torch.int32)
-    choosing.choose_blocks[(heads * rows,)](
+    selection.choose_blocks[(heads * rows,)](
         *(scores, log_mass, bias, row_stride, parts, *scratch, mask.view(torch.uint8), tiles, counts, tiles.shape[-1]),
         *(rows, free_rows.start, free_rows.stop, budget.columns, budget.border.left, budget.border.right),
-        *(budget.keep, float(budget.top_p or 1), tiles_a_block, count_blocks(budget.key_tokens, TILE.value)),
+        *(budget.keep, float(budget.top_p or 1), tiles_per_block, count_blocks(budget.key_tokens, TILE.value)),
         num_warps=1,
     )
     return mask, TileLists(tiles, counts, budget.block_shape[0])

@@ -27,7 +27,7 @@ _TOKENS = 256
 
 
 @functools.cache
-def rehearse(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+def precompile(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
     """Kernels are compiled for a dtype and a head size, and for nothing else."""
     if interpreting():
         return

@@ -28,7 +28,7 @@ def _attend_probes(
     tokens: tl.int32,
     mask_ptr,
     columns: tl.int32,
-    groups_a_block: tl.int32,
+    groups_per_block: tl.int32,
     mean_key_ptr,
     mean_value_ptr,
     bias_ptr,
@@ -54,7 +54,7 @@ def _attend_probes(
     query = tl.load(query_ptr + token_offsets(plan % heads, head_stride, index, token_stride, HEAD_DIM))
     members, channels = tl.arange(0, GROUP), tl.arange(0, HEAD_DIM)
     acc = tl.zeros([ROWS, HEAD_DIM], tl.float32)
-    peak, mass = tl.full([ROWS], ABSENT, tl.float32), tl.zeros([ROWS], tl.float32)
+    row_max, row_sum = tl.full([ROWS], ABSENT, tl.float32), tl.zeros([ROWS], tl.float32)
 
     groups = tl.cdiv(tokens, GROUP)
     span = tl.cdiv(groups, key_parts)
@@ -62,9 +62,9 @@ def _attend_probes(
         keys = group * GROUP + members
         offsets = (plan * tokens + tl.minimum(keys, tokens - 1))[:, None] * HEAD_DIM + channels[None, :]
         logits = tl.dot(query, tl.trans(tl.load(key_ptr + offsets)), input_precision=PRECISION) * (scale * LOG2_E)
-        kept = (tl.load(mask_ptr + row * columns + group // groups_a_block) != 0) | dense
+        kept = (tl.load(mask_ptr + row * columns + group // groups_per_block) != 0) | dense
         logits = tl.where(kept[:, None] & (keys < tokens)[None, :], logits, -float("inf"))
-        acc, peak, mass, _, _ = absorb(logits, tl.load(value_ptr + offsets), acc, peak, mass, PRECISION)
+        acc, row_max, row_sum, _, _ = absorb(logits, tl.load(value_ptr + offsets), acc, row_max, row_sum, PRECISION)
 
     stands_in = (part == key_parts) & (tl.program_id(2) < plans)
     padded_groups = stand_in_tiles * TILE
@@ -74,9 +74,11 @@ def _attend_probes(
         places = (first + members)[:, None] * HEAD_DIM + channels[None, :]
         scores = tl.dot(query, tl.trans(tl.load(mean_key_ptr + places)), input_precision=PRECISION) * scale
         scores += tl.load(bias_ptr + row[:, None] * padded_groups + (first + members)[None, :])
-        acc, peak, mass, _, _ = absorb(scores * LOG2_E, tl.load(mean_value_ptr + places), acc, peak, mass, PRECISION)
-    mass = tl.maximum(mass, 1e-30)
-    output = acc / mass[:, None]
+        acc, row_max, row_sum, _, _ = absorb(
+            scores * LOG2_E, tl.load(mean_value_ptr + places), acc, row_max, row_sum, PRECISION
+        )
+    row_sum = tl.maximum(row_sum, 1e-30)
+    output = acc / row_sum[:, None]
     if stands_in:
         slope = tl.load(mean_key_ptr + (padded_groups + channels[:, None]) * HEAD_DIM + channels[None, :])
         output = tl.dot(query, tl.trans(slope), output, input_precision=PRECISION)
@@ -84,7 +86,7 @@ def _attend_probes(
 
     target = (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + part) * probes + probe
     tl.store(output_ptr + target[:, None] * HEAD_DIM + channels[None, :], output, mask=(probe < probes)[:, None])
-    tl.store(lse_ptr + target, (peak + tl.log2(mass)) * LN_2, mask=probe < probes)
+    tl.store(lse_ptr + target, (row_max + tl.log2(row_sum)) * LN_2, mask=probe < probes)
 
 
 def probe_errors(call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:

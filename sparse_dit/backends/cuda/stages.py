@@ -7,7 +7,7 @@ from torch import Tensor
 from sparse_dit.backends.cuda import launch
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.planning import FusedPlan, choose, make_plan
-from sparse_dit.backends.cuda.precompile import rehearse
+from sparse_dit.backends.cuda.precompile import precompile
 from sparse_dit.backends.cuda.probes import probe_errors
 from sparse_dit.backends.triton import ordering
 from sparse_dit.core.budget import Budget
@@ -38,7 +38,7 @@ class FusedStages(Stages):
 
     def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
         with on_device(key.tokens):
-            rehearse(key.tokens.device, key.tokens.dtype, key.tokens.shape[-1])
+            precompile(key.tokens.device, key.tokens.dtype, key.tokens.shape[-1])
             return ordering.cluster_orders(
                 *(side._replace(tokens=launch.computable(side.tokens)) for side in (query, key))
             )

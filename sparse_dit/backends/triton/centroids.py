@@ -8,7 +8,7 @@ from sparse_dit.backends.triton.tiles import LN_2, LOG2_E, TILE
 from sparse_dit.core.compensation import ABSENT as _ABSENT
 
 ABSENT = tl.constexpr(_ABSENT)
-GROUPS_A_PROGRAM = tl.constexpr(16)
+GROUPS_PER_PROGRAM = tl.constexpr(16)
 
 
 @triton.jit
@@ -39,14 +39,14 @@ def score_groups(
     PRECISION: tl.constexpr,
 ):
     """For each row and group: the log of the centroid's mass, the score, and the bias were the group skipped."""
-    first_row, first_group = tl.program_id(0) * ROWS, tl.program_id(1) * GROUPS_A_PROGRAM
+    first_row, first_group = tl.program_id(0) * ROWS, tl.program_id(1) * GROUPS_PER_PROGRAM
     head = tl.program_id(2).to(tl.int64)
     centroid = _rows_of(centroid_ptr + head * rows * HEAD_DIM, first_row, ROWS, rows, HEAD_DIM)
-    groups = first_group + tl.arange(0, GROUPS_A_PROGRAM)
+    groups = first_group + tl.arange(0, GROUPS_PER_PROGRAM)
     real_groups = tl.cdiv(tokens, GROUP)
-    peaks = tl.full([ROWS, GROUPS_A_PROGRAM], ABSENT, tl.float32)
-    sums = tl.full([ROWS, GROUPS_A_PROGRAM], 1.0, tl.float32)
-    for group in range(first_group, tl.minimum(first_group + GROUPS_A_PROGRAM, real_groups)):
+    peaks = tl.full([ROWS, GROUPS_PER_PROGRAM], ABSENT, tl.float32)
+    sums = tl.full([ROWS, GROUPS_PER_PROGRAM], 1.0, tl.float32)
+    for group in range(first_group, tl.minimum(first_group + GROUPS_PER_PROGRAM, real_groups)):
         key = _rows_of(key_ptr + head * tokens * HEAD_DIM, group * GROUP, GROUP, tokens, HEAD_DIM)
         logits = tl.dot(centroid, tl.trans(key), input_precision=PRECISION)
         logits = tl.where(group * GROUP + tl.arange(0, GROUP)[None, :] < tokens, logits, ABSENT)
@@ -60,12 +60,12 @@ def score_groups(
     key_variance_ptr += head * real_groups * HEAD_DIM
     value_variance_ptr += head * real_groups * HEAD_DIM
     mean_key_ptr += head * (padded_groups + TILE) * HEAD_DIM
-    key_variance = _rows_of(key_variance_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
-    value_variance = _rows_of(value_variance_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
-    mean_key = _rows_of(mean_key_ptr, first_group, GROUPS_A_PROGRAM, real_groups, HEAD_DIM)
-    unrest = tl.dot(spread, tl.trans(key_variance), input_precision=PRECISION) * (scale * scale)
-    error = tl.maximum(unrest * tl.sum(value_variance.to(tl.float32), 1)[None, :], 1e-20)
-    score = log_mass + 0.5 * unrest + tl.log(error)
+    key_variance = _rows_of(key_variance_ptr, first_group, GROUPS_PER_PROGRAM, real_groups, HEAD_DIM)
+    value_variance = _rows_of(value_variance_ptr, first_group, GROUPS_PER_PROGRAM, real_groups, HEAD_DIM)
+    mean_key = _rows_of(mean_key_ptr, first_group, GROUPS_PER_PROGRAM, real_groups, HEAD_DIM)
+    logit_variance = tl.dot(spread, tl.trans(key_variance), input_precision=PRECISION) * (scale * scale)
+    error = tl.maximum(logit_variance * tl.sum(value_variance.to(tl.float32), 1)[None, :], 1e-20)
+    score = log_mass + 0.5 * logit_variance + tl.log(error)
     bias = log_mass - scale * tl.dot(centroid, tl.trans(mean_key), input_precision=PRECISION)
 
     row = first_row + tl.arange(0, ROWS)

@@ -1,4 +1,4 @@
-"""The kernels of `ordering.clusters`: three a level. A run is split at its median, which needs no sort.
+"""The kernels of `ordering.clusters`: three a level. A segment is split at its median, which needs no sort.
 
 An order holds the queries' indices, and from `first_key` to `count` the keys'.
 """
@@ -73,7 +73,7 @@ def find_directions(
     first_key: tl.int32,
     count: tl.int32,
     order_ptr,
-    runs_ptr,
+    segments_ptr,
     metric_ptr,
     direction_ptr,
     centre_ptr,
@@ -84,9 +84,9 @@ def find_directions(
     SIGN_STEPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """A run's direction, scaled so that heights along it are 1 from their mean on average, and its mean height."""
-    run, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    start, stop = tl.load(runs_ptr + run * 3), tl.load(runs_ptr + run * 3 + 2)
+    """A segment's direction, scaled so that heights along it are 1 from their mean on average, and its mean height."""
+    segment, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    start, stop = tl.load(segments_ptr + segment * 3), tl.load(segments_ptr + segment * 3 + 2)
     draw, channels = tl.arange(0, SAMPLES), tl.arange(0, HEAD_DIM)
     # One token from each of as many equal stretches, at an uneven offset so as not to fall in step with the grid.
     within = (draw * 158 + 79) % 256
@@ -115,7 +115,7 @@ def find_directions(
     directions = tl.dot(tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), stretched, input_precision=PRECISION)
     direction = tl.sum(tl.where(starts[:, None] == best, directions, 0.0), 0)
     direction *= SAMPLES / tl.maximum(separation * largest, 1e-30)
-    place = head * tl.num_programs(0) + run
+    place = head * tl.num_programs(0) + segment
     tl.store(direction_ptr + place * HEAD_DIM + channels, direction)
     tl.store(centre_ptr + place, tl.sum(direction * mean))
 
@@ -132,20 +132,20 @@ def measure_heights(
     count: tl.int32,
     order_ptr,
     tiles_ptr,
-    runs: tl.int32,
+    segments: tl.int32,
     direction_ptr,
     centre_ptr,
     bins_ptr,
     HEAD_DIM: tl.constexpr,
 ):
-    """Each token's height along its run's direction, as a bin. Bins are finest in the middle, where the cut falls."""
+    """Each token's height along its segment's direction, as a bin. Bins are finest in the middle, at the cut."""
     tiles_ptr += tl.program_id(0) * 3
     start, stop, head = tl.load(tiles_ptr), tl.load(tiles_ptr + 1), tl.program_id(1).to(tl.int64)
     positions = start + tl.arange(0, TILE)
     index = tl.load(order_ptr + head * count + tl.minimum(positions, stop - 1))
     query, key = (query_ptr, query_head_stride, query_token_stride), (key_ptr, key_head_stride, key_token_stride)
     tokens = _load_side(start >= first_key, query, key, head, index, HEAD_DIM)
-    place = head * runs + tl.load(tiles_ptr + 2)
+    place = head * segments + tl.load(tiles_ptr + 2)
     direction = tl.load(direction_ptr + place * HEAD_DIM + tl.arange(0, HEAD_DIM))
     height = tl.sum(tokens * direction[None, :], 1) - tl.load(centre_ptr + place)
     squashed = height / (1 + tl.abs(height))
@@ -154,10 +154,14 @@ def measure_heights(
 
 
 @kernel
-def split_runs(order_ptr, halved_ptr, bins_ptr, count: tl.int32, runs_ptr, CHUNK: tl.constexpr):
-    """Move a run's lowest tokens before its middle, and the others after it, each side keeping its order."""
-    run, base = tl.program_id(0), tl.program_id(1).to(tl.int64) * count
-    start, half, stop = tl.load(runs_ptr + run * 3), tl.load(runs_ptr + run * 3 + 1), tl.load(runs_ptr + run * 3 + 2)
+def split_segments(order_ptr, halved_ptr, bins_ptr, count: tl.int32, segments_ptr, CHUNK: tl.constexpr):
+    """Move a segment's lowest tokens before its middle, and the others after it, each side keeping its order."""
+    segment, base = tl.program_id(0), tl.program_id(1).to(tl.int64) * count
+    start, half, stop = (
+        tl.load(segments_ptr + segment * 3),
+        tl.load(segments_ptr + segment * 3 + 1),
+        tl.load(segments_ptr + segment * 3 + 2),
+    )
     histogram = tl.zeros([BINS], tl.int32)
     for first in range(start, stop, CHUNK):
         positions = first + tl.arange(0, CHUNK)

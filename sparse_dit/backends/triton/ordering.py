@@ -19,27 +19,27 @@ Sizes = tuple[int, int, int]
 
 
 class Level(NamedTuple):
-    runs: Tensor
-    """Int32 [runs, 3]: start, middle and stop."""
+    segments: Tensor
+    """Int32 [segments, 3]: start, middle and stop."""
     tiles: Tensor
-    """Int32 [tiles, 3]: start, stop and the run that it lies in."""
-    longest_run: int
+    """Int32 [tiles, 3]: start, stop and the segment that it lies in."""
+    longest_segment: int
 
 
 def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
     (heads, first_key, head_dim), device = query.tokens.shape, query.tokens.device
     sizes = tuple((side.tokens.shape[1], side.block_size, side.leaf_size) for side in (query, key))
     raster, tree = _tree(sizes, device)
-    count, most_runs = len(raster), max((len(level.runs) for level in tree), default=0)
+    count, most_segments = len(raster), max((len(level.segments) for level in tree), default=0)
     orders = raster.repeat(heads, 1), raster.new_empty(heads, count)
     bins = raster.new_empty(heads, count, dtype=torch.uint8)
-    directions = raster.new_empty(heads * most_runs, head_dim, dtype=torch.float32)
-    centres = raster.new_empty(heads * most_runs, dtype=torch.float32)
+    directions = raster.new_empty(heads * most_segments, head_dim, dtype=torch.float32)
+    centres = raster.new_empty(heads * most_segments, dtype=torch.float32)
     metrics, source = metrics_for(query.tokens, key.tokens), _source(query.tokens, key.tokens)
-    for depth, (runs, tiles, longest_run) in enumerate(tree):
-        order, halved, run_count = orders[depth % 2], orders[1 - depth % 2], len(runs)
-        clusters.find_directions[run_count, heads](
-            *(*source, order, runs, metrics, directions, centres),
+    for depth, (segments, tiles, longest_segment) in enumerate(tree):
+        order, halved, segment_count = orders[depth % 2], orders[1 - depth % 2], len(segments)
+        clusters.find_directions[segment_count, heads](
+            *(*source, order, segments, metrics, directions, centres),
             SAMPLES=plain.SAMPLES,
             STARTS=plain.STARTS,
             POWER_STEPS=plain.POWER_STEPS,
@@ -49,12 +49,12 @@ def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
             num_warps=4,
         )
         clusters.measure_heights[len(tiles), heads](
-            *source, order, tiles, run_count, directions, centres, bins, HEAD_DIM=head_dim, num_warps=8
+            *source, order, tiles, segment_count, directions, centres, bins, HEAD_DIM=head_dim, num_warps=8
         )
         # The first level is always long and the last never, so that any length compiles both forms.
-        long = depth == 0 or longest_run > 1024
-        clusters.split_runs[run_count, heads](
-            order, halved, bins, count, runs, CHUNK=4096 if long else 256, num_warps=16 if long else 1
+        long = depth == 0 or longest_segment > 1024
+        clusters.split_segments[segment_count, heads](
+            order, halved, bins, count, segments, CHUNK=4096 if long else 256, num_warps=16 if long else 1
         )
     # A side stays where its own last level left it.
     query_order, key_order = (orders[len(levels(*side)) % 2] for side in sizes)
@@ -88,17 +88,17 @@ def _tree(sizes: tuple[Sizes, ...], device: torch.device) -> tuple[Tensor, list[
 
     tree = []
     for both in itertools.zip_longest(*(levels(*side) for side in sizes), fillvalue=()):
-        runs = [
+        segments = [
             (offset + start, offset + middle(start, stop, *side[1:]), offset + stop)
             for offset, side, bounds in zip((0, sizes[0][0]), sizes, both, strict=True)
             for start, stop in itertools.pairwise(bounds)
         ]
-        # A finished run is not split, so its tokens need no heights.
+        # A finished segment is not split, so its tokens need no heights.
         tiles = [
             (first, min(first + TILE.value, stop), number)
-            for number, (start, half, stop) in enumerate(runs)
+            for number, (start, half, stop) in enumerate(segments)
             if half < stop
             for first in range(start, stop, TILE.value)
         ]
-        tree.append(Level(table(runs), table(tiles), max(stop - start for start, _, stop in runs)))
+        tree.append(Level(table(segments), table(tiles), max(stop - start for start, _, stop in segments)))
     return torch.cat([torch.arange(side[0], dtype=torch.int32, device=device) for side in sizes]), tree

@@ -40,17 +40,17 @@ def _list_tiles(
     mask_rows: tl.int32,
     mask_columns: tl.int32,
     key_tiles: tl.int32,
-    rows_a_block: tl.int32,
-    tiles_a_block: tl.int32,
+    rows_per_block: tl.int32,
+    tiles_per_block: tl.int32,
     causal: tl.int32,
 ):
     row = tl.program_id(0).to(tl.int64)
-    mask_ptr += (row // rows * mask_rows + row % rows // rows_a_block) * mask_columns
+    mask_ptr += (row // rows * mask_rows + row % rows // rows_per_block) * mask_columns
     stop = tl.where(causal != 0, tl.minimum(key_tiles, row % rows + 1), key_tiles).to(tl.int32)
     count = 0
     for start in range(0, stop, 256):
         tile = start + tl.arange(0, 256)
-        kept = (tl.load(mask_ptr + tile // tiles_a_block, mask=tile < stop, other=0) != 0).to(tl.int32)
+        kept = (tl.load(mask_ptr + tile // tiles_per_block, mask=tile < stop, other=0) != 0).to(tl.int32)
         tl.store(tiles_ptr + row * key_tiles + count + tl.cumsum(kept, 0) - 1, tile, mask=kept != 0)
         count += tl.sum(kept)
     tl.store(counts_ptr + row, count)

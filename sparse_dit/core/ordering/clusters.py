@@ -1,4 +1,4 @@
-"""Clusters of equal size: halve each run of tokens along its principal direction, as the dot product sees it.
+"""Clusters of equal size: halve each segment of tokens along its principal direction, as the dot product sees it.
 
 Grouping similar tokens before choosing blocks is from Sparse VideoGen2 (arXiv 2505.18875).
 """
@@ -14,7 +14,7 @@ from sparse_dit.core.ordering.halving import levels
 from sparse_dit.core.packing import take
 
 SAMPLES = 128
-"""Tokens of a run from which its direction is estimated."""
+"""Tokens of a segment from which its direction is estimated."""
 STARTS = 16
 """Searches for a direction run side by side, and the best is taken."""
 POWER_STEPS = 3
@@ -67,18 +67,18 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
     # Indices are held as floats, exact below 2^24, which every device can gather.
     order = torch.arange(count, device=tokens.device, dtype=torch.float32).expand(heads, count)
     for bounds in levels(count, block_size, leaf_size):
-        members, real, sampled, unpadded = _runs(bounds, tokens.device)
+        members, real, sampled, unpadded = _segments(bounds, tokens.device)
         index = order.index_select(1, members.flatten())
-        runs = take(tokens, index.long()).float().unflatten(1, members.shape)
-        sample = runs.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
-        height = (runs @ _direction(sample, metric))[..., 0].nan_to_num()
+        segments = take(tokens, index.long()).float().unflatten(1, members.shape)
+        sample = segments.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
+        height = (segments @ _direction(sample, metric))[..., 0].nan_to_num()
         rank = torch.where(real, height, torch.inf).argsort(dim=-1, stable=True)
         order = index.view_as(rank).gather(-1, rank).flatten(1).index_select(1, unpadded)
     return order.to(torch.int32)
 
 
 def _direction(sample: Tensor, metric: Tensor) -> Tensor:
-    """[heads, runs, head_dim, 1]: the direction in which the two halves of each run's sample lie furthest apart.
+    """[heads, segments, head_dim, 1]: the direction in which the halves of each segment's sample lie furthest apart.
 
     Power iteration on the sample's Gram matrix finds the direction of most variance, with no factor of the metric.
     Iterating on signs then turns it towards the line between the halves' means, as 2-means would.
@@ -101,8 +101,8 @@ def _unit(matrices: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def _runs(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
-    """A level's runs, padded to one length: their positions, which are real, those sampled, and the way back."""
+def _segments(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
+    """A level's segments, padded to one length: their positions, which are real, those sampled, and the way back."""
     sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
     longest, count = max(sizes), min(SAMPLES, max(sizes))
     with torch.device("cpu"):
@@ -112,5 +112,5 @@ def _runs(bounds: tuple[int, ...], device: torch.device) -> tuple[Tensor, ...]:
         # One token from each of `count` equal stretches, at an uneven offset so as not to fall in step with the grid.
         draws = torch.arange(count) * 256 + spread_evenly(count, 256, torch.device("cpu"))
         sampled = torch.arange(len(sizes))[:, None] * longest + draws * lengths // (count * 256)
-        unpadded = torch.cat([torch.arange(size) + run * longest for run, size in enumerate(sizes)])
+        unpadded = torch.cat([torch.arange(size) + segment * longest for segment, size in enumerate(sizes)])
     return tuple(x.to(device, non_blocking=True) for x in (members, real, sampled, unpadded))

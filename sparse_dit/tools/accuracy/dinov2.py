@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparse_dit.api import sparse_attention
 from sparse_dit.config import METHODS
-from sparse_dit.tools.measuring.baseline import Call, Interceptor
+from sparse_dit.tools.measuring.baseline import Interceptor, SdpaCall
 
 MODEL = "facebook/dinov2-small"
 SIDE = 896
@@ -28,7 +28,7 @@ def layer_errors(model: Any, photograph: Image.Image, sparsity: float, side: int
     pixels = (pixels - torch.tensor(_MEAN)) / torch.tensor(_STD)
     calls: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def record(call: Call) -> Tensor:
+    def record(call: SdpaCall) -> Tensor:
         calls.append((call.query, call.key, call.value))
         return call()
 

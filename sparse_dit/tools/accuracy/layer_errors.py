@@ -14,14 +14,14 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.packing import pack
 from sparse_dit.pipelines.attachment import denoisers
 from sparse_dit.pipelines.forward import Forward
-from sparse_dit.pipelines.layer import Call, Layer
+from sparse_dit.pipelines.layer import Layer, LayerCall
 from sparse_dit.pipelines.routing import LAYER_ATTRIBUTE
-from sparse_dit.tools.measuring.runner import Subject
+from sparse_dit.tools.measuring.runner import Runner
 
 _ROWS = 512
 
 
-def measure_layers(subject: Subject, config: SparseConfig) -> list[dict[str, Any]]:
+def measure_layers(runner: Runner, config: SparseConfig) -> list[dict[str, Any]]:
     """Denoise once, and compare each sparse call with exact attention over the same query, key and value.
 
     The error is the L2 norm of the difference over that of the exact output, on a sample of the video's query rows.
@@ -31,7 +31,7 @@ def measure_layers(subject: Subject, config: SparseConfig) -> list[dict[str, Any
     def watch(layer: Layer, index: int) -> None:
         attend = layer._attend_sparse
 
-        def attend_and_compare(forward: Forward, call: Call) -> Tensor | None:
+        def attend_and_compare(forward: Forward, call: LayerCall) -> Tensor | None:
             output = attend(forward, call)
             layouts = forward.layouts(len(call.query), call.query.shape[2], call.mask)
             # In place of layouts there may be a reason why the call ran dense after all.
@@ -42,19 +42,19 @@ def measure_layers(subject: Subject, config: SparseConfig) -> list[dict[str, Any
 
         layer._attend_sparse = attend_and_compare  # type: ignore[method-assign]
 
-    with subject.sparse(config):
-        for model in denoisers(subject.pipe):
+    with runner.sparse(config):
+        for model in denoisers(runner.pipe):
             attached = (vars(module).get(LAYER_ATTRIBUTE) for module in model.modules())
             for index, layer in enumerate(filter(None, attached)):
                 watch(layer, index)
-        subject.run(stop_after=subject.request.steps)
+        runner.run(stop_after=runner.request.steps)
     return [
         {"layer": index, "name": name, "step": step, "error": float((error / exact.clamp_min(1e-30)).sqrt())}
         for (index, name, step), (error, exact) in sorted(squares.items())
     ]
 
 
-def _squares(call: Call, output: Tensor, sample: int, layout: Layout) -> Tensor:
+def _squares(call: LayerCall, output: Tensor, sample: int, layout: Layout) -> Tensor:
     """The summed squares of one sample's error, and of its exact output."""
     # Random rows: evenly spaced ones could all fall in one column of the picture.
     rows = torch.randperm(layout.video_tokens, generator=torch.Generator().manual_seed(0))[:_ROWS]

@@ -15,7 +15,7 @@ from sparse_dit.tools.accuracy.layer_errors import measure_layers
 from sparse_dit.tools.accuracy.metrics import FrameDistance, compare
 from sparse_dit.tools.accuracy.store import Case, Store, config_key
 from sparse_dit.tools.measuring.baseline import Baseline, intercept
-from sparse_dit.tools.measuring.runner import Subject
+from sparse_dit.tools.measuring.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,19 @@ class Sweep:
     def is_finished(self) -> bool:
         return self._has(self.floor) and not any(map(self._has_work, self.configs))
 
-    def run(self, subject: Subject, announce: Callable[[str], None]) -> Iterator[None]:
+    def run(self, runner: Runner, announce: Callable[[str], None]) -> Iterator[None]:
         """Make whatever is missing, yielding after each sparse clip is saved."""
         results = self.store.results
         announce("warming up")
         for config in filter(self._has_work, self.configs):
-            subject.warm_up_sparse(config)
+            runner.warm_up_sparse(config)
         # A resumed sweep keeps its kernel: another one would make other dense clips.
-        results["baseline"] = results["baseline"] or asdict(subject.baseline())
+        results["baseline"] = results["baseline"] or asdict(runner.baseline())
         names = dict(zip(self.configs, labels(self.configs), strict=True))
         with Baseline(**results["baseline"]).use():
-            subject.warm_up_dense(decode=True)
+            runner.warm_up_dense(decode=True)
             for number, case in enumerate(self.cases, start=1):
-                place, asked = f"clip {number} of {len(self.cases)}", subject.asking(**case._asdict())
+                place, asked = f"clip {number} of {len(self.cases)}", runner.asking(**case._asdict())
                 missing = [config for config in self.configs if not self._has_clip(config, case)]
                 needs_floor = number == 1 and not self._has(self.floor)
                 if not missing and not needs_floor:
@@ -75,7 +75,7 @@ class Sweep:
             for config in filter(self._lacks_layers, self.configs):
                 announce(f"errors by layer: {names[config]}")
                 case = self.worst_case(config)
-                self.store.entry(config)["layers"][case.key] = measure_layers(subject.asking(**case._asdict()), config)
+                self.store.entry(config)["layers"][case.key] = measure_layers(runner.asking(**case._asdict()), config)
                 self.store.save()
 
     def _has(self, figures: dict[str, Any] | None) -> bool:
@@ -90,9 +90,9 @@ class Sweep:
     def _has_work(self, config: SparseConfig) -> bool:
         return not all(self._has_clip(config, case) for case in self.cases) or self._lacks_layers(config)
 
-    def _make_sparse(self, subject: Subject, case: Case, config: SparseConfig, dense: np.ndarray) -> None:
-        with subject.sparse(config) as processor:
-            clip, seconds = subject.clip()
+    def _make_sparse(self, runner: Runner, case: Case, config: SparseConfig, dense: np.ndarray) -> None:
+        with runner.sparse(config) as processor:
+            clip, seconds = runner.clip()
         file = write_comparison(self.store.folder / "clips" / f"{case.key}-{config_key(config)}", dense, clip)
         self.store.entry(config)["clips"][case.key] = {
             "seconds": seconds,
@@ -102,9 +102,9 @@ class Sweep:
         }
         self.store.save()
 
-    def _make_floor(self, subject: Subject, case: Case, dense: np.ndarray) -> None:
+    def _make_floor(self, runner: Runner, case: Case, dense: np.ndarray) -> None:
         # A plain rerun repeats bit for bit, which says nothing about how far rounding alone moves a clip.
-        with intercept(subject.pipe, lambda call: call.with_keys_reversed()()):
-            clip, _ = subject.clip()
+        with intercept(runner.pipe, lambda call: call.with_keys_reversed()()):
+            clip, _ = runner.clip()
         self.store.results["floor"][case.key] = compare(dense, clip.frames, self.lpips)
         self.store.save()

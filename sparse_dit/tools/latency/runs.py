@@ -10,7 +10,7 @@ from typing import Any
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.tools.latency.summary import schedule, summarise
-from sparse_dit.tools.measuring.runner import Subject
+from sparse_dit.tools.measuring.runner import Runner
 from sparse_dit.tools.measuring.stacks import compile_blocks, compiled_graphs
 from sparse_dit.tools.measuring.timing import peak_memory
 from sparse_dit.tools.output.environment import environment
@@ -32,17 +32,17 @@ class Protocol:
 
 
 def measure_latency(
-    subject: Subject, config: SparseConfig, protocol: Protocol, announce: Callable[[str], None]
+    runner: Runner, config: SparseConfig, protocol: Protocol, announce: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
     """Yield the results so far after every timed run. They are `complete` in the last."""
     announce("finding the fastest dense kernel")
-    baseline = subject.baseline(protocol.warmup_blocks)
+    baseline = runner.baseline(protocol.warmup_blocks)
     results: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "command": "latency",
         "complete": False,
-        "environment": environment(subject.device),
-        "generation": {**subject.request.to_dict(), "offload": subject.request.offload},
+        "environment": environment(runner.device),
+        "generation": {**runner.request.to_dict(), "offload": runner.request.offload},
         "protocol": asdict(protocol),
         "config": config.to_dict(),
         "baseline": asdict(baseline),
@@ -52,19 +52,19 @@ def measure_latency(
         for mode in protocol.modes:
             announce(f"{mode}: warming up")
             if mode == "compiled":
-                compile_blocks(subject.pipe)
-            subject.warm_up_sparse(config, protocol.warmup_blocks)
-            subject.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
+                compile_blocks(runner.pipe)
+            runner.warm_up_sparse(config, protocol.warmup_blocks)
+            runner.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
             runs: dict[str, Any] = {"dense": [], "sparse": [], "summary": None}
             results["modes"][mode] = runs
             for repeat in range(protocol.repeats):
                 # The sides alternate, so that a card that heats up slows both alike.
                 for side, settings in (("dense", None), ("sparse", config)):
                     announce(f"{mode}: {side} run {repeat + 1} of {protocol.repeats}")
-                    run = _timed_run(subject, settings, protocol)
+                    run = _timed_run(runner, settings, protocol)
                     if run["compiled_during_run"]:
                         announce("torch.compile worked during that run, so it is made again")
-                        run = _timed_run(subject, settings, protocol)
+                        run = _timed_run(runner, settings, protocol)
                     runs[side].append(run)
                     if side == "sparse":
                         runs["summary"] = summarise(runs, baseline, config, protocol.project_steps)
@@ -72,16 +72,16 @@ def measure_latency(
                     yield results
 
 
-def _timed_run(subject: Subject, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
+def _timed_run(runner: Runner, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
     """One run of the stock pipeline, or of the sparse one if there is a `config`."""
     if config and protocol.per_step is not None:
         config = config.replace(dense_steps=0, dense_last_steps=0)
     # What the last run left in reference cycles would count towards this one's peak.
     gc.collect()
     graphs = compiled_graphs()
-    with nullcontext() if config is None else subject.sparse(config) as processor:
-        with peak_memory(subject.device) as memory:
-            stages = subject.run(stop_after=protocol.per_step)
+    with nullcontext() if config is None else runner.sparse(config) as processor:
+        with peak_memory(runner.device) as memory:
+            stages = runner.run(stop_after=protocol.per_step)
         stats = None if processor is None else processor.stats().to_dict()
     sparse_steps: list[int] = []
     ordering_steps: list[int] = []

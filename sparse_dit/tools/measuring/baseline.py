@@ -29,7 +29,7 @@ _SUSTAINED_S = 0.3
 
 
 @dataclass(frozen=True)
-class Call:
+class SdpaCall:
     """The arguments of one call of `scaled_dot_product_attention`, in its order."""
 
     query: Tensor
@@ -48,11 +48,11 @@ class Call:
     def pairs(self) -> int:
         return self.query.shape[:-1].numel() * self.key.shape[-2]
 
-    def first_queries(self, count: int) -> Call:
+    def first_queries(self, count: int) -> SdpaCall:
         mask = None if self.attn_mask is None else self.attn_mask[..., :count, :]
         return replace(self, query=self.query[..., :count, :], attn_mask=mask)
 
-    def with_keys_reversed(self) -> Call:
+    def with_keys_reversed(self) -> SdpaCall:
         """The same attention, summed in the opposite order, so that only its rounding differs."""
         if self.is_causal:
             return self
@@ -63,18 +63,18 @@ class Call:
 class Interceptor(TorchFunctionMode):
     """Within it, `handle` answers every call of `scaled_dot_product_attention`."""
 
-    def __init__(self, handle: Callable[[Call], Tensor]) -> None:
+    def __init__(self, handle: Callable[[SdpaCall], Tensor]) -> None:
         super().__init__()
         self._handle = handle
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:
-            return self._handle(Call(*args, **kwargs or {}))
+            return self._handle(SdpaCall(*args, **kwargs or {}))
         return func(*args, **kwargs or {})
 
 
 @contextmanager
-def intercept(pipe: Any, handle: Callable[[Call], Tensor]) -> Iterator[None]:
+def intercept(pipe: Any, handle: Callable[[SdpaCall], Tensor]) -> Iterator[None]:
     """Have `handle` answer the attention calls of the pipeline's transformers, but not of its encoders or VAE."""
     forward = ExitStack()
 
@@ -110,10 +110,10 @@ def find_baseline(pipe: Any, run_one_step: Callable[[], object], blocks: int | N
 
     With `blocks`, only that many of each stack are run, and the rest are taken to be like them.
     """
-    largest: list[Call] = []
+    largest: list[SdpaCall] = []
     pairs: list[int] = []
 
-    def record(call: Call) -> Tensor:
+    def record(call: SdpaCall) -> Tensor:
         if call.query.shape[-2] == call.key.shape[-2]:
             pairs.append(call.pairs)
             if not largest or call.pairs > largest[0].pairs:
@@ -134,7 +134,7 @@ def find_baseline(pipe: Any, run_one_step: Callable[[], object], blocks: int | N
     return Baseline(kernel, tuple(call.query.shape), calls_per_step, call_s, best_call_s, trials_s)
 
 
-def _time_out_of_reach(call: Call) -> Iterator[float]:
+def _time_out_of_reach(call: SdpaCall) -> Iterator[float]:
     """Seconds for the call on dense kernels that the stock model cannot use."""
     if call.attn_mask is not None:
         yield _fastest(replace(call, attn_mask=None))[1]
@@ -143,7 +143,7 @@ def _time_out_of_reach(call: Call) -> Iterator[float]:
         yield _sustained(lambda: backend.dense(call.query, call.key, call.value, scale), call.query.device)
 
 
-def _fastest(call: Call) -> tuple[str, float, dict[str, float]]:
+def _fastest(call: SdpaCall) -> tuple[str, float, dict[str, float]]:
     device = call.query.device
     trials_s = _try_kernels(call.first_queries(_TRIAL_QUERIES)) if device.type == "cuda" else {}
     kernel = min(trials_s, key=trials_s.__getitem__, default=_DEFAULT)
@@ -160,7 +160,7 @@ def _sustained(function: Callable[[], object], device: torch.device) -> float:
     return measure(function, device, warmup=0, repeats=3, calls=calls).median_s if calls else once_s
 
 
-def _try_kernels(call: Call) -> dict[str, float]:
+def _try_kernels(call: SdpaCall) -> dict[str, float]:
     trials_s = {_DEFAULT: measure(call, call.query.device, repeats=3).median_s}
     for name, kernel in CUDA_KERNELS.items():
         # A kernel that cannot take the call says why in warnings, and then raises.

@@ -24,12 +24,12 @@ _WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)
-class Subject:
+class Runner:
     pipe: Any
     device: torch.device
     request: Request
 
-    def asking(self, **changes: Any) -> Subject:
+    def asking(self, **changes: Any) -> Runner:
         return replace(self, request=replace(self.request, **changes))
 
     def run(self, stop_after: int | None = None) -> Stages:

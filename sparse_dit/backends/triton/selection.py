@@ -72,14 +72,14 @@ def _count_for_top_p(log_mass_ptr, parts, ranks_ptr, masses_ptr, columns, top_p)
 
 
 @triton.jit
-def _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, share_ptr, columns, groups_a_block, padded_groups):
+def _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, share_ptr, columns, groups_per_block, padded_groups):
     """Strike one row's kept groups from its bias, and give each other group's share of the centroid's skipped mass."""
     row = tl.program_id(0).to(tl.int64)
     peak, total = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.float32)
     for WRITE in tl.static_range(2):
         for start in range(0, padded_groups, CHUNK):
             group = start + tl.arange(0, CHUNK)
-            column = group // groups_a_block
+            column = group // groups_per_block
             skipped = tl.load(mask_ptr + row * columns + column, mask=column < columns, other=1) == 0
             offsets, real = row * padded_groups + group, group < padded_groups
             log_mass = tl.load(log_mass_ptr + offsets, mask=skipped, other=ABSENT)
@@ -113,7 +113,7 @@ def choose_blocks(
     right: tl.int32,
     keep: tl.int32,
     top_p,
-    tiles_a_block: tl.int32,
+    tiles_per_block: tl.int32,
     key_tiles: tl.int32,
 ):
     """One row's mask and tile list, from `parts` scores and masses for each block. A `top_p` of 1 is none.
@@ -146,11 +146,11 @@ def choose_blocks(
         chosen = (ranks > threshold) | ((ranks == threshold) & (tl.cumsum(tied, 0) <= room))
         kept = (column < columns) & (chosen | (ranks < 0) | is_dense)
         tl.store(mask_ptr + row * columns + column, kept.to(tl.uint8), mask=column < columns)
-        tiles = tl.where(kept, tl.minimum(key_tiles - column * tiles_a_block, tiles_a_block), 0)
+        tiles = tl.where(kept, tl.minimum(key_tiles - column * tiles_per_block, tiles_per_block), 0)
         places = count + tl.cumsum(tiles, 0) - tiles
-        for i in range(tiles_a_block):
+        for i in range(tiles_per_block):
             listed = (i < tiles) & (places + i < width)
-            tl.store(tiles_ptr + row * width + places + i, column * tiles_a_block + i, mask=listed)
+            tl.store(tiles_ptr + row * width + places + i, column * tiles_per_block + i, mask=listed)
         room, count = room - tl.sum(tied), count + tl.sum(tiles)
     tl.store(counts_ptr + row, count)
     if bias_ptr is not None:
