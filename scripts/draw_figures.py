@@ -16,7 +16,7 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.stages import Stages, select_pooled
 from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
 from sparse_dit.methods.clustered import current_order
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.tools.measuring.baseline import intercept
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "figures"
@@ -28,7 +28,7 @@ def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> 
     budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK))
     scale = query.shape[-1] ** -0.5
     call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backends.load("torch"), scale)
-    plan = Stages().plan(call, current_order(call, Stages(), OrderSlot()))
+    plan = Stages().plan(call, current_order(call, Stages(), Slot()))
     panels = {"pooled": (query, key, select_pooled(query, key, call)), "clustered": (plan.query, plan.key, plan.mask)}
 
     dense = (query @ key.mT * scale).softmax(-1) @ value

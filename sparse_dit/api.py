@@ -15,6 +15,7 @@ from sparse_dit.core.blocks import count_blocks, to_mask
 from sparse_dit.core.inputs import checked_inputs, checked_scale, no_autocast
 from sparse_dit.core.layout import Grid, Layout
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve, skips_blocks
 
 RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers")
 FRAME_SETTINGS = ("sink_frames", "recent_frames", "dense_frame_rows")
@@ -51,8 +52,8 @@ def sparse_attention(
     query, key, value = checked_inputs(query, key, value)
     tokens = key.shape[2]
     layouts = [Layout(tokens, None if grid is None else _checked_grid(grid, query.shape[2], tokens))] * len(query)
-    route = engine.resolve(query, config)
-    too_short, skips = tokens < route.min_tokens, engine.skips_blocks(config)
+    route = resolve(query, config)
+    too_short, skips = tokens < route.min_tokens, skips_blocks(config)
     if too_short and skips and config.min_tokens is None:
         warnings.warn(
             f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "

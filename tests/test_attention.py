@@ -11,13 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from sparse_dit import SparseConfig, backends, block_sparse_attention, sparse_attention
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 both_methods = pytest.mark.parametrize("method", ["pooled", "clustered"])
 
 
 def attend(inputs, layouts, **settings):
     config = SparseConfig(**settings)
-    return engine.attend(*inputs, layouts, config, engine.resolve(inputs[0], config))
+    return engine.attend(*inputs, layouts, config, resolve(inputs[0], config))
 
 
 def test_pooled_is_masked_attention_on_the_pins_and_the_best_pooled_blocks():
@@ -155,7 +156,7 @@ def test_the_break_even_falls_as_more_calls_share_the_first_order():
     for backend in map(backends.load, ("torch", "triton")):
         one_call, four_steps, many_steps, no_order = (backend.break_even(query, calls) for calls in (1, 3, 40, None))
         assert one_call > four_steps > many_steps > no_order
-    routes = [engine.resolve(query, SparseConfig(min_tokens=given), 40) for given in (None, 5)]
+    routes = [resolve(query, SparseConfig(min_tokens=given), 40) for given in (None, 5)]
     assert [route.min_tokens for route in routes] == [backends.load("torch").break_even(query, 40), 5]
 
 

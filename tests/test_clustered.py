@@ -12,13 +12,14 @@ from sparse_dit import SparseConfig, sparse_attention
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import cluster_order, metric_of
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 
 def attend(inputs, layout, slot):
     config = SparseConfig()
-    return engine.attend(*inputs, [layout], config, engine.resolve(inputs[0], config), orders=[slot]).output
+    return engine.attend(*inputs, [layout], config, resolve(inputs[0], config), orders=[slot]).output
 
 
 def errors(inputs):
@@ -37,7 +38,7 @@ def test_it_is_no_worse_than_pooled_when_attention_is_local():
 
 def test_each_head_chooses_its_order_and_keeps_its_choice():
     inputs = [torch.cat(pair, dim=1) for pair in zip(clumped(2048, 1), local(2048, 1), strict=True)]
-    slot = OrderSlot()
+    slot = Slot()
     attend(inputs, Layout(2048), slot)
     assert slot.clustered_heads.tolist() == [True, False]
     first, slot.stale = slot.order, True
@@ -62,7 +63,7 @@ def test_the_first_order_term_takes_out_most_of_what_is_left():
 
 @pytest.mark.parametrize(("total", "renewed_at"), [(20, [4, 8, 12, 16]), (50, [10, 20, 30, 40]), (5, [1])])
 def test_an_order_is_renewed_every_fifth_of_a_run_but_serves_four_steps(total, renewed_at):
-    slot, renewals = OrderSlot(), []
+    slot, renewals = Slot(), []
     for step in range(total // 5, total):
         for _branch in range(2):
             slot.advance(step, total)
@@ -72,7 +73,7 @@ def test_an_order_is_renewed_every_fifth_of_a_run_but_serves_four_steps(total, r
 
 
 def test_branches_with_different_text_lengths_share_the_order():
-    slot = OrderSlot()
+    slot = Slot()
     attend(clumped(4200), Layout(4200, (16, 16, 16), 104, ((10, 104),)), slot)
     first = slot.order
     assert attend(clumped(4300, seed=1), Layout(4300, (16, 16, 16), 204), slot).isfinite().all()
@@ -80,13 +81,13 @@ def test_branches_with_different_text_lengths_share_the_order():
 
 
 def test_an_order_made_for_another_shape_is_not_reused():
-    slot, inputs = OrderSlot(), clumped(1280)
+    slot, inputs = Slot(), clumped(1280)
     attend(clumped(1024), Layout(1024), slot)
-    assert torch.equal(attend(inputs, Layout(1280), slot), attend(inputs, Layout(1280), OrderSlot()))
+    assert torch.equal(attend(inputs, Layout(1280), slot), attend(inputs, Layout(1280), Slot()))
 
 
 def test_pinned_keys_stay_in_their_blocks_and_wan_14bs_orders_fit_in_a_gigabyte():
-    slot = OrderSlot()
+    slot = Slot()
     attend(clumped(4096), Layout(4096, (16, 16, 16)), slot)
     assert slot.order.key[0, :256].tolist() == list(range(256))
     assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))

@@ -120,7 +120,7 @@ def _with_absolute_paths(request: Request) -> Request:
 
 
 def _report(destination: Destination, clip: Clip, config: SparseConfig, stats: Stats, seconds: float) -> None:
-    from sparse_dit.runtime.engine import skips_blocks
+    from sparse_dit.runtime.route import skips_blocks
 
     frames, height, width, _ = clip.frames.shape
     print(f"\n{stats}\n")

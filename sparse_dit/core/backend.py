@@ -15,6 +15,8 @@ class Backend(Operator):
     min_tokens: int = 0
     has_lse: bool = True
     """Whether it returns the log-sum-exp, which `clustered` needs."""
+    precision: str = "native"
+    """What its kernels compute in: the model's own precision, or "8bit"."""
 
     def missing(self) -> str | None:
         """Why it cannot run on this machine at all, with the way to install it; None if it can."""
@@ -33,6 +35,10 @@ class Backend(Operator):
         No number of calls may give a lower length than None does.
         """
         return self.min_tokens
+
+    def eight_bit(self, query: Tensor) -> "Backend | str":
+        """The same back end with 8-bit sparse and dense kernels for such a query, or why there is none."""
+        return f"the {self.name} back end has no 8-bit kernels"
 
     def stages(self) -> Stages:
         """The stages of a sparse call. A subclass of `Stages` may replace any of them, and keep the others."""

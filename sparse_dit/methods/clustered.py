@@ -10,10 +10,10 @@ from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.stages import Stages
 from sparse_dit.methods.probing import best_order
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 
 
-def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | int:
+def attend_clustered(call: Call, stages: Stages, slot: Slot) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
     order = current_order(call, stages, slot)
     pairs: Tensor | int = 0
@@ -23,7 +23,7 @@ def attend_clustered(call: Call, stages: Stages, slot: OrderSlot) -> Tensor | in
     return pairs
 
 
-def current_order(call: Call, stages: Stages, slot: OrderSlot) -> Order:
+def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
     """The slot's order, made or renewed first if need be. Each head chooses its kind of order once."""
     layout = call.key_layout
     sizes = (len(call.query), call.query_layout.video_tokens, layout.video_tokens)

@@ -14,7 +14,7 @@ def renewal_interval(total_steps: int) -> int:
 
 
 @dataclass
-class OrderSlot:
+class Slot:
     """Shared by a sample's guidance branches, and by nothing else."""
 
     order: Order | None = None

@@ -10,13 +10,13 @@ from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.inputs import autocast_inputs
 from sparse_dit.core.layout import Layout
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.pipelines.families import Family
 from sparse_dit.pipelines.geometry import Arguments, Geometry
 from sparse_dit.pipelines.padding import read_padding
 from sparse_dit.pipelines.run import Run
 from sparse_dit.pipelines.samples import Sample
-from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import Route, resolve, skips_blocks
 
 UNKNOWN_LAYOUT = "the sequence is not the model's usual token layout"
 UNSUPPORTED_MASK = "the attention mask is not plain padding"
@@ -28,7 +28,7 @@ class Forward:
         self.checkpointed = False
         """Whether the backward pass will run its blocks again, which must then give the same values."""
         self.chosen = False
-        self.route: engine.Route | None = None
+        self.route: Route | None = None
         """Stays None where the settings skip nothing."""
         self.dense_backend: Backend | None = None
         self.left_to_model: str | None = None
@@ -42,8 +42,8 @@ class Forward:
 
     def choose_backends(self, query: Tensor) -> None:
         query = autocast_inputs(query, query, query)[0]
-        if engine.skips_blocks(self.config):
-            self.route = engine.resolve(query, self.config, self.run.sparse_steps)
+        if skips_blocks(self.config):
+            self.route = resolve(query, self.config, self.run.sparse_steps)
         self.dense_backend = backends.dense_backend(self.config.backend, query)
         self.chosen = True
 
@@ -54,7 +54,7 @@ class Forward:
             self._layouts[key] = self._read_layouts(batch, tokens, mask)
         return self._layouts[key]
 
-    def orders(self, layer: str, first_row: int, batch: int) -> list[OrderSlot]:
+    def orders(self, layer: str, first_row: int, batch: int) -> list[Slot]:
         """The layer's token order for each row of a call, ready for this step."""
         # FasterCache drops one branch after we have seen the batch; the rows left are still the same samples in turn.
         samples = [self._samples[(first_row + row) % len(self._samples)] for row in range(batch)]

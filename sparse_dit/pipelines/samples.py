@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.layout import Grid
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 
 # Some pipelines noise the condition frames afresh for each branch, so only the other frames are equal.
 _EQUAL_SHARE_IN_A_PIPELINE = 0.25
@@ -26,7 +26,7 @@ class Sample:
     """Its place in the pipeline's batch, where that is known."""
     latents: Tensor
     step: int
-    slots: defaultdict[str, OrderSlot] = field(default_factory=lambda: defaultdict(OrderSlot))
+    slots: defaultdict[str, Slot] = field(default_factory=lambda: defaultdict(Slot))
     """Its token order in each layer."""
 
 

@@ -1,4 +1,4 @@
-"""One sparse call from end to end: pick its route, then take each sample through a method."""
+"""One call from end to end: each sample goes through a method, or through dense attention."""
 
 import functools
 import warnings
@@ -8,53 +8,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit import backends
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.budget import Budget, make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.inputs import checked_scale, no_autocast
 from sparse_dit.core.layout import Layout
-from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import pack, repeat_heads, unpack
 from sparse_dit.methods.clustered import attend_clustered
 from sparse_dit.methods.pooled import attend_pooled
-from sparse_dit.methods.slot import OrderSlot
-
-
-class Route(NamedTuple):
-    """The settings that were left open, resolved for one kind of input."""
-
-    backend: Backend
-    method: str
-    block_shape: BlockShape
-    min_tokens: int
-    notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, or the method became `pooled`."""
+from sparse_dit.methods.slot import Slot
+from sparse_dit.runtime.route import Route
 
 
 class Result(NamedTuple):
     output: Tensor
     kept_pairs: Tensor | int
     total_pairs: int
-
-
-def skips_blocks(config: SparseConfig) -> bool:
-    """Whether the settings ask for anything to be skipped. At sparsity 0, `top_p` still does."""
-    return config.sparsity > 0 or config.top_p is not None
-
-
-def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
-    """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
-    backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
-    method = config.method or "clustered"
-    if config.method is None and not backend.has_lse:
-        method = "pooled"
-        notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
-    min_tokens = config.min_tokens
-    if min_tokens is None:
-        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
-    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
 
 
 def attend(
@@ -65,7 +35,7 @@ def attend(
     config: SparseConfig,
     route: Route,
     scale: float | None = None,
-    orders: Sequence[OrderSlot] | None = None,
+    orders: Sequence[Slot] | None = None,
 ) -> Result:
     """Sparse attention over [batch, heads, tokens, head_dim], with a layout and an order slot for each sample.
 
@@ -93,7 +63,7 @@ def attend(
             elif route.method == "pooled":
                 kept = kept + attend_pooled(call, stages)
             else:
-                kept = kept + attend_clustered(call, stages, orders[sample] if orders else OrderSlot())
+                kept = kept + attend_clustered(call, stages, orders[sample] if orders else Slot())
     return Result(output, kept, total)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_dit.runtime.engine import Result, Route
+from sparse_dit.runtime.engine import Result
+from sparse_dit.runtime.route import Route
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from sparse_dit.backends.ascend import runtime
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 
 def inputs(heads=2, tokens=300, head_dim=64, dtype=torch.bfloat16, key_heads=None, key_tokens=None):
@@ -139,7 +140,7 @@ class TestBlitz:
 
 @pytest.mark.parametrize(("backend", "block_shape"), [("blitz", (128, 512)), ("mindie", (128, 128))])
 def test_without_a_log_sum_exp_the_default_is_pooled_and_clustered_is_refused(old_blitz, backend, block_shape):
-    route = engine.resolve(inputs()[0], SparseConfig(backend=backend))
+    route = resolve(inputs()[0], SparseConfig(backend=backend))
     assert (route.method, route.block_shape) == ("pooled", block_shape)
     assert "log-sum-exp" in route.notes[0]
     with pytest.raises(ValueError, match="no log-sum-exp"):

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from sparse_dit import SparseConfig
 from sparse_dit.core.layout import Layout
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 BANNED_PREFIXES = ("scatter", "nonzero", "masked_select", "unique", "_unique", "repeat_interleave", "linalg", "_linalg")
 BANNED = {"_local_scalar_dense", "cholesky", "bincount", "equal", "index_put", "index_put_"}
@@ -66,11 +67,11 @@ def faults(name, args, kwargs, given, made):
 def audit(layout, calls=1, **settings):
     """A call with grouped heads; further ones reuse its order, then renew it."""
     query, key = (torch.empty(1, n, layout.tokens, 128, dtype=torch.bfloat16, device="meta") for n in (2, 1))
-    config, slot = SparseConfig(**settings), OrderSlot()
+    config, slot = SparseConfig(**settings), Slot()
     with Audit() as seen:
         for call in range(calls):
             slot.stale = call == 2
-            engine.attend(query, key, key, [layout], config, engine.resolve(query, config), orders=[slot])
+            engine.attend(query, key, key, [layout], config, resolve(query, config), orders=[slot])
     return seen
 
 

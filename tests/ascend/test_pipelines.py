@@ -12,6 +12,7 @@ from sparse_dit import SparseAttnProcessor, SparseConfig, backends
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 ROUTES = [("npu", "clustered"), ("npu", "pooled"), ("blitz", "clustered"), ("blitz", "pooled"), ("mindie", "pooled")]
 KEY_TOKENS = {"wan_t2v": 1728, "hunyuan_video": 1728 + 17}
@@ -109,7 +110,7 @@ def test_hunyuan_video_at_720p_has_the_border_of_the_blitz_benchmark(card, query
     assert make_budget(HUNYUAN_720P, 118_806, config, block_shape).border == (FIRST_FRAME_BLOCKS[key_size], 1, top, 1)
 
     query = torch.empty(1, 3, HUNYUAN_720P.tokens, 128, dtype=torch.bfloat16, device="meta")
-    engine.attend(query, query, query, [HUNYUAN_720P], config, engine.resolve(query, config))
+    engine.attend(query, query, query, [HUNYUAN_720P], config, resolve(query, config))
     exact_rows = [call.query_tokens for call in card.calls if call.operator == FIAS]
     assert sum(exact_rows) == top * query_size + 118_806 % query_size
     assert sum(call.query_tokens for call in card.calls) == 118_806

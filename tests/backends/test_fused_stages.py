@@ -14,8 +14,9 @@ from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index, take
 from sparse_dit.core.stages import Stages
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 
 pytest.importorskip("triton")
 
@@ -36,7 +37,7 @@ CASES = {
 
 def attend(inputs, layout, backend, slot=None, scale=None, **settings):
     config = SparseConfig(backend=backend, **settings)
-    return engine.attend(*inputs, [layout], config, engine.resolve(inputs[0], config), scale, [slot or OrderSlot()])
+    return engine.attend(*inputs, [layout], config, resolve(inputs[0], config), scale, [slot or Slot()])
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def on_device(inputs, dtype=torch.float32):
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_order_gives_the_same_result(case, method):
     layout, settings = CASES[case]
-    inputs, slot = on_device(clumped(layout.tokens, heads=2 if case == "video" else 1)), OrderSlot()
+    inputs, slot = on_device(clumped(layout.tokens, heads=2 if case == "video" else 1)), Slot()
     plain = attend(inputs, layout, "reference", slot, method=method, **settings)
     fused = attend(inputs, layout, "triton", slot, method=method, **settings)
     torch.testing.assert_close(fused.output, plain.output, atol=1e-4, rtol=1e-4)
@@ -66,7 +67,7 @@ def test_the_same_order_gives_the_same_result(case, method):
 def test_half_precision_adds_only_its_rounding(dtype, head_dim):
     tokens = 20_000 if DEVICE == "cuda" else 1_400
     layout = Layout(tokens, (10, 1, tokens // 10 - 10), video_start=90, padding=((50, 90),))
-    inputs, slot = on_device(clumped(tokens, 3 if DEVICE == "cuda" else 1, head_dim), dtype), OrderSlot()
+    inputs, slot = on_device(clumped(tokens, 3 if DEVICE == "cuda" else 1, head_dim), dtype), Slot()
     plain = attend([x.float() for x in inputs], layout, "torch", slot, sparsity=0.5).output
     fused = attend(inputs, layout, "triton", slot, sparsity=0.5).output
     assert fused.dtype == dtype
@@ -76,7 +77,7 @@ def test_half_precision_adds_only_its_rounding(dtype, head_dim):
 
 
 def test_a_negative_scale():
-    inputs, slot = on_device(clumped(640, heads=1)), OrderSlot()
+    inputs, slot = on_device(clumped(640, heads=1)), Slot()
     plain = attend(inputs, Layout(640), "reference", slot, scale=-0.1).output
     torch.testing.assert_close(attend(inputs, Layout(640), "triton", slot, -0.1).output, plain, atol=1e-4, rtol=1e-4)
 
@@ -176,7 +177,7 @@ def test_probes_have_the_plain_errors(case, dtype, head_dim):
 
 def test_each_head_chooses_its_order(few_probes):
     inputs = on_device(torch.cat(pair, dim=1) for pair in zip(clumped(768, 1), local(768, 1), strict=True))
-    slot = OrderSlot()
+    slot = Slot()
     attend(inputs, Layout(768), "triton", slot)
     assert slot.clustered_heads.tolist() == [True, False]
 

@@ -19,8 +19,9 @@ from sparse_dit.config import METHODS, SparseConfig
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import BlockShape
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import resolve
 from sparse_dit.tools.loading.devices import has_bfloat16
 from sparse_dit.tools.measuring.dense import fastest_dense
 from sparse_dit.tools.measuring.timing import measure
@@ -167,8 +168,8 @@ class _Bench:
 
         for method in METHODS if backend.has_lse else ("pooled",):
             config = SparseConfig(sparsity=SPARSITY, method=method, block_shape=block_shape, backend=backend.name)
-            arguments = [Layout(workload.tokens)], config, engine.resolve(query, config)
-            call = partial(engine.attend, query, key, value, *arguments, orders=[OrderSlot()])
+            arguments = [Layout(workload.tokens)], config, resolve(query, config)
+            call = partial(engine.attend, query, key, value, *arguments, orders=[Slot()])
             error = _method_error(call().output, query, key, value)
             if not error <= _METHOD_TOLERANCE:
                 return f"its kernel is right, but a whole {method} call is off dense attention by {error:.2g}"

@@ -15,8 +15,9 @@ from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
 from sparse_dit.core.stages import Plan, Stages, select_pooled
 from sparse_dit.methods.clustered import current_order
-from sparse_dit.methods.slot import OrderSlot
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.route import Route, resolve
 from sparse_dit.tools.kernels.bench import Bench, Row, worst_error
 
 
@@ -25,7 +26,7 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
     config = SparseConfig(sparsity=sparsity, block_shape=block_shape, backend=sweep.backend)
     config = config.replace(dense_frame_rows=sweep.border)
     try:
-        route = engine.resolve(bench.query, config, len(config.sparse_steps(sweep.steps)))
+        route = resolve(bench.query, config, len(config.sparse_steps(sweep.steps)))
     except ValueError as refusal:
         yield replace(bench.row("clustered", sweep.backend, block_shape or (128, 128), sparsity), note=str(refusal))
         return
@@ -59,14 +60,14 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
             )
 
 
-def _whole_call(bench: Bench, row: Row, config: SparseConfig, route: engine.Route) -> Row:
+def _whole_call(bench: Bench, row: Row, config: SparseConfig, route: Route) -> Row:
     """The mean over one layer's sparse calls in a run, with one call a step: guidance would halve the ordering."""
     total, layouts = bench.sweep.steps, [bench.shape.layout]
     steps = config.sparse_steps(total)
     steps = steps[:1] if route.method == "pooled" else steps
 
     def run() -> None:
-        slot = OrderSlot()
+        slot = Slot()
         for step in steps:
             slot.advance(step, total)
             engine.attend(bench.query, bench.key, bench.value, layouts, config, route, orders=[slot])
@@ -75,7 +76,7 @@ def _whole_call(bench: Bench, row: Row, config: SparseConfig, route: engine.Rout
 
 
 def _stage_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[Row]:
-    slot = OrderSlot()
+    slot = Slot()
     order = current_order(call, stages, slot)
     parts = [(part, order.of_heads(heads)) for heads, part in call.head_chunks(stages.chunk_tokens)]
     plans = [stages.plan(*part) for part in parts]
@@ -94,7 +95,7 @@ def _stage_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[
     def timed(name: str, function: Callable[[], object]) -> Row:
         return bench.timed(replace(row, name=f"stage: {name}"), function, whole=False)
 
-    yield timed("first order", lambda: current_order(call, stages, OrderSlot()))
+    yield timed("first order", lambda: current_order(call, stages, Slot()))
     yield timed("renewed order", renew)
     yield timed("selection", functools.partial(each, lambda part, part_order, _: stages.plan(part, part_order)))
     exact = timed("kernel", functools.partial(each, kernel))
@@ -120,7 +121,7 @@ def _pooled_error(bench: Bench, call: Call, stages: Stages) -> float:
 
 def _clustered_error(bench: Bench, call: Call, stages: Stages) -> float:
     """Against masked attention on the blocks that the call chose, with its stand-ins merged in float32."""
-    order = current_order(call, stages, OrderSlot())
+    order = current_order(call, stages, Slot())
     plan = stages.plan(call, order)
     stages.execute(call, order, plan)
     output = take(call.output, source_index(order.query, call.query_layout))

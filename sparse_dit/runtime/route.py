@@ -1,0 +1,39 @@
+"""Settles what the settings leave open: the back end, the method, the block shape and the least length."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparse_dit import backends
+from sparse_dit.config import SparseConfig
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.operator import BlockShape
+
+
+class Route(NamedTuple):
+    """The settings that were left open, resolved for one kind of input."""
+
+    backend: Backend
+    method: str
+    block_shape: BlockShape
+    min_tokens: int
+    notes: tuple[str, ...]
+    """Why `auto` passed over other back ends, or the method became `pooled`."""
+
+
+def skips_blocks(config: SparseConfig) -> bool:
+    """Whether the settings ask for anything to be skipped. At sparsity 0, `top_p` still does."""
+    return config.sparsity > 0 or config.top_p is not None
+
+
+def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
+    """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
+    backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
+    method = config.method or "clustered"
+    if config.method is None and not backend.has_lse:
+        method = "pooled"
+        notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
+    min_tokens = config.min_tokens
+    if min_tokens is None:
+        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
+    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
