@@ -15,12 +15,16 @@ if TYPE_CHECKING:
     from sparse_dit.config import SparseConfig
     from sparse_dit.pipelines.processor import SparseAttnProcessor
 
+__version__ = "0.1.0"
+
 __all__ = ["SparseAttnProcessor", "SparseConfig", "block_sparse_attention", "sparse_attention"]
 
 _HOMES = {
     "SparseAttnProcessor": "pipelines.processor",
     "SparseConfig": "config",
     "block_sparse_attention": "api",
+    "compare": "tools.accuracy.compare",
+    "register_model": "pipelines.families",
     "sparse_attention": "api",
 }
 
