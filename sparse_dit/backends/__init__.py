@@ -28,6 +28,7 @@ TABLE = {
 ASCEND = ("npu", "blitz", "mindie")
 AUTO_ORDER = {"cuda": ("triton",), "npu": ASCEND}
 """What `auto` tries on each type of device, before `torch`."""
+NO_OPERATOR = "no block-sparse operator of this NPU serves the call, and the torch back end is slower than dense there"
 
 
 @functools.cache
@@ -56,6 +57,23 @@ def choose(
     backend, notes = _auto(query, block_shape, causal, return_lse)
     _announce(backend.name, notes)
     return backend, notes
+
+
+def at_precision(backend: Backend, query: Tensor, precision: str) -> tuple[Backend, str | None]:
+    """The back end's form for a `precision` setting. If it has none: itself, and the text of a warning."""
+    if precision == backend.precision:
+        return backend, None
+    eight_bit = backend.eight_bit(query)
+    if isinstance(eight_bit, str):
+        return backend, f"precision='8bit' is not used, and attention runs in the model's own precision: {eight_bit}"
+    return eight_bit, None
+
+
+def slower_than_dense(name: str, chosen: Backend, query: Tensor) -> str | None:
+    """Why a method should run dense rather than on what `auto` chose. On an NPU, `torch` takes longer than FIAS."""
+    if name == "auto" and chosen.name == "torch" and AUTO_ORDER.get(query.device.type) == ASCEND:
+        return NO_OPERATOR
+    return None
 
 
 def least_break_even(query: Tensor) -> int:

@@ -18,7 +18,9 @@ class Route(NamedTuple):
     block_shape: BlockShape
     min_tokens: int
     notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, or the method became `pooled`."""
+    """Why `auto` passed over other back ends, the method became `pooled`, or 8 bits are not used."""
+    dense_reason: str | None = None
+    """Set where no sparse back end would beat dense attention. Every call then runs dense, for this reason."""
 
 
 def skips_blocks(config: SparseConfig) -> bool:
@@ -36,4 +38,5 @@ def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route
     min_tokens = config.min_tokens
     if min_tokens is None:
         min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
-    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes)
+    dense_reason = backends.slower_than_dense(config.backend, backend, query)
+    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes, dense_reason)

@@ -8,7 +8,8 @@ import torch
 from ascend.fakes import A5, SPARSE_OPERATORS
 
 from sparse_dit import backends
-from sparse_dit.config import BACKENDS
+from sparse_dit.config import BACKENDS, SparseConfig
+from sparse_dit.runtime.route import resolve
 
 QUERY = torch.zeros(1, 2, 256, 64, dtype=torch.bfloat16)
 
@@ -107,3 +108,11 @@ def test_a_full_card_is_not_held_against_the_operator(card):
     with pytest.raises(RuntimeError, match="out of memory"):
         choose()
     assert "a later error" in choose(return_lse=True)[1][0]
+
+
+def test_a_method_runs_dense_where_auto_finds_no_operator():
+    route = resolve(QUERY.float(), SparseConfig())
+    assert route.dense_reason == backends.NO_OPERATOR
+    assert all("float32" in note for note in route.notes)
+    assert resolve(QUERY, SparseConfig()).dense_reason is None
+    assert resolve(QUERY.float(), SparseConfig(backend="torch")).dense_reason is None
