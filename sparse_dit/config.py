@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -19,7 +20,12 @@ from sparse_dit.text.files import write_atomic
 BLOCK_SIZES = (128, 256, 512, 1024)
 BACKENDS = ("auto", "reference", "torch", "triton", "npu", "blitz", "mindie")
 METHODS = ("clustered", "pooled")
-FORMAT_VERSION = 1
+BUDGETS = ("layer", "row")
+PRECISIONS = ("native", "8bit")
+FORMAT_VERSION = 2
+"""Format 2 adds `budget`, `early_sparsity`, `precision` and lists of `dense_layers` to format 1."""
+
+_NAMED_CONFIGS = Path(__file__).with_name("configs")
 
 _Parser = Callable[[str, Any], Any]
 
@@ -63,6 +69,11 @@ def _step_count(steps: int | str, total: int) -> int:
     return math.ceil(round(Decimal(steps.removesuffix("%")) * total / 100, 9))
 
 
+def _parse_precision(key: str, value: Any) -> str:
+    eight_bit = isinstance(value, (str, int)) and re.fullmatch(r"8([-_ ]?bits?)?", str(value).strip().lower())
+    return "8bit" if eight_bit else parsing.parse_choice(key, value, PRECISIONS)
+
+
 def _optional(parse: _Parser) -> _Parser:
     return lambda key, value: None if parsing.is_unset(value) else parse(key, value)
 
@@ -95,7 +106,9 @@ class SparseConfig:
     )
     dense_steps: int | str = _setting("20%", _parse_steps, "first steps left dense: a count, or a share rounded up")
     dense_last_steps: int | str = _setting(0, _parse_steps, "last steps left dense: a count, or a share rounded up")
-    dense_layers: int = _setting(1, parsing.parse_count, "first layers left dense")
+    dense_layers: Any = _setting(
+        1, parsing.parse_layers, "layers left dense: a count of first layers, or a list such as 0-3,38 or [0,-1]"
+    )
     sink_frames: int = _setting(1, parsing.parse_count, "first latent frames whose keys every query keeps")
     recent_frames: int = _setting(0, parsing.parse_count, "last latent frames whose keys every query keeps")
     dense_frame_rows: bool = _setting(
@@ -112,6 +125,17 @@ class SparseConfig:
     backend: str = _setting(
         "auto", partial(parsing.parse_choice, choices=BACKENDS), f"what computes the kept blocks: {', '.join(BACKENDS)}"
     )
+    budget: str = _setting(
+        "layer",
+        partial(parsing.parse_choice, choices=BUDGETS),
+        "layer: under clustered, a layer's heads and rows share one budget; row: every row gets the same",
+    )
+    early_sparsity: float = _setting(
+        0.0, partial(parsing.parse_share, excluded=1), "the sparsity of the dense_steps; at 0 they are dense"
+    )
+    precision: str = _setting(
+        "native", _parse_precision, "native, or 8bit for INT8 logits and FP8 values in sparse and dense calls alike"
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -120,31 +144,20 @@ class SparseConfig:
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> SparseConfig:
         """Settings by name. `format_version` and the `generation` record of a saved file may stand beside them."""
-        if not isinstance(mapping, Mapping):
-            raise ValueError(f"expected `key: value` lines such as `sparsity: 0.7`, got {parsing.shown(mapping)}")
-        settings = _by_normal_key(mapping)
-        version = parsing.parse_count("format_version", settings.pop("format_version", FORMAT_VERSION))
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit"
-            )
-        _check_generation(settings.pop("generation", None))
-        return cls().replace(**settings)
+        return cls().replace(**_split_document(mapping).settings)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> SparseConfig:
         """Read a YAML file of at most 1 MiB. Settings that it leaves out keep their defaults."""
-        document = parsing.read_yaml(path)
-        try:
-            return cls.from_dict(document)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+        return cls().replace(**_read_file(path).settings)
 
     def to_dict(self) -> dict[str, Any]:
         """Every setting, in types that JSON and YAML can hold."""
         settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         if self.block_shape is not None:
             settings["block_shape"] = "{}x{}".format(*self.block_shape)
+        if isinstance(self.dense_layers, tuple):
+            settings["dense_layers"] = list(self.dense_layers)
         return settings
 
     def to_yaml(self, path: str | os.PathLike[str], generation: Mapping[str, Any] | None = None) -> None:
@@ -175,6 +188,89 @@ class SparseConfig:
     def sparse_steps(self, total: int) -> range:
         """The steps of a run of `total` that are not left dense."""
         return range(_step_count(self.dense_steps, total), total - _step_count(self.dense_last_steps, total))
+
+    def is_dense_layer(self, layer: int, layer_count: int) -> bool:
+        """Whether block `layer`, counted from 0, of a transformer with `layer_count` blocks is left dense."""
+        if isinstance(self.dense_layers, int):
+            return layer < self.dense_layers
+        return layer in self.dense_layers or layer - layer_count in self.dense_layers
+
+    def check_dense_layers(self, layer_count: int) -> None:
+        """Raise ValueError if `dense_layers` lists a block that a transformer with `layer_count` blocks lacks."""
+        for layer in () if isinstance(self.dense_layers, int) else self.dense_layers:
+            if not -layer_count <= layer < layer_count:
+                raise ValueError(
+                    f"dense_layers lists layer {layer}, and this transformer has layers 0 to {layer_count - 1}; "
+                    "write -1 for the last"
+                )
+
+
+ConfigSource = SparseConfig | str | os.PathLike[str]
+"""A config, the name of one that ships with the package, or the path of a YAML file."""
+
+
+class ConfigFile(NamedTuple):
+    settings: dict[str, Any]
+    """Only those that the file sets."""
+    generation: Mapping[str, Any] | None
+    """The record that `generate` saves beside a clip."""
+
+
+def make_config(config: ConfigSource | None = None, **settings: Any) -> SparseConfig:
+    """`config`, or the defaults, with `settings` changed."""
+    return layer_configs([] if config is None else [config]).replace(**settings)
+
+
+def layer_configs(sources: Iterable[ConfigSource]) -> SparseConfig:
+    """The defaults, changed by each source in turn. A name or a file changes only the settings that it lists."""
+    config = SparseConfig()
+    for source in sources:
+        config = source if isinstance(source, SparseConfig) else config.replace(**read_config(source).settings)
+    return config
+
+
+def config_names() -> list[str]:
+    """The configs that ship with the package: `default`, `fast` and `turbo`, then those for particular models."""
+    general = ["default", "fast", "turbo"]
+    return general + sorted({path.stem for path in _NAMED_CONFIGS.glob("*.yaml")} - set(general))
+
+
+def read_config(source: str | os.PathLike[str]) -> ConfigFile:
+    """What a file or a named config holds, checked. A file wins over a named config that is spelled the same."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(
+            f"expected a SparseConfig, a name such as 'fast' or the path of a YAML file, got {parsing.shown(source)}. "
+            "Give settings as keywords, as in sparsity=0.7"
+        )
+    path, names = os.path.expanduser(source), config_names()
+    if os.path.isfile(path):
+        return _read_file(path)
+    if isinstance(source, str) and (name := parsing.normal_key(source)) in names:
+        return _read_file(_NAMED_CONFIGS / f"{name}.yaml")
+    fix = parsing.suggestion(parsing.normal_key(Path(path).stem), names) or f"; the names are {', '.join(names)}"
+    raise ValueError(f"there is no file {os.fspath(source)!r}, and no config of that name{fix}")
+
+
+def _read_file(path: str | os.PathLike[str]) -> ConfigFile:
+    document = parsing.read_yaml(path)
+    try:
+        contents = _split_document(document)
+        SparseConfig().replace(**contents.settings)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return contents
+
+
+def _split_document(document: Any) -> ConfigFile:
+    if not isinstance(document, Mapping):
+        raise ValueError(f"expected `key: value` lines such as `sparsity: 0.7`, got {parsing.shown(document)}")
+    settings = _by_normal_key(document)
+    version = parsing.parse_count("format_version", settings.pop("format_version", FORMAT_VERSION))
+    if version > FORMAT_VERSION:
+        raise ValueError(f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit")
+    generation = settings.pop("generation", None)
+    _check_generation(generation)
+    return ConfigFile(settings, generation)
 
 
 def _by_normal_key(mapping: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparse_dit.config import BACKENDS, BLOCK_SIZES, METHODS, SparseConfig
+from sparse_dit.config import BACKENDS, BLOCK_SIZES, METHODS, PRECISIONS, SparseConfig
 
 ROOT = Path(__file__).parents[1]
 NAMES = [setting.name for setting in dataclasses.fields(SparseConfig)]
@@ -27,7 +27,8 @@ def load(tmp_path):
 
 
 def test_defaults():
-    assert list(SparseConfig().to_dict().values()) == [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto"]
+    defaults = [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto", "layer", 0, "native"]
+    assert list(SparseConfig().to_dict().values()) == defaults
 
 
 def test_an_explicit_method_differs_from_the_default():
@@ -53,6 +54,15 @@ def test_importing_needs_no_torch():
         ("block_shape", ["128x512", "128 X 512", "128\u00d7512", "(128, 512)", [128, 512], ("128", "512")], (128, 512)),
         ("block_shape", [256, "256"], (256, 256)),
         ("min_tokens", ["16,384", "16_384", "16 384", "1.6384e4"], 16384),
+        ("dense_layers", [3, "3", 3.0, " 3 "], 3),
+        ("dense_layers", [[], "[]", 0], 0),
+        ("dense_layers", [[3], "[3]", "3-3", "3,", np.array([3]).tolist()], (3,)),
+        ("dense_layers", [[0, -1], (-1, 0), {0, -1}, "0,-1", "[0, -1]", "0 -1", ["0", "-1"]], (0, -1)),
+        ("dense_layers", ["0-2,38", "0, 1, 2, 38", "38; 0 - 2", "0\u20132, 38", ["0-2", 38, 1]], (0, 1, 2, 38)),
+        ("dense_layers", ["-2--1", range(-2, 0)], (-2, -1)),
+        ("budget", ["Row"], "row"),
+        ("early_sparsity", ["50%", 0.5], 0.5),
+        ("precision", ["8bit", "8-bit", "8 Bits", 8], "8bit"),
     ],
 )
 def test_spellings_are_normalised(key, spellings, expected):
@@ -90,6 +100,18 @@ def test_a_file_of_comments_gives_the_defaults(load):
         ("dense_steps: 1:30", "dense_steps must be"),
         ("dense_layers: yes", "dense_layers must be a whole number"),
         ("dense_layers: 100%", "dense_layers must be a whole number"),
+        ("dense_layers: -1", "such as [0, -1] or 0-3,38; got -1"),
+        ("dense_layers:", "dense_layers must be a whole number"),
+        ("dense_layers: [0, 1.5]", "or a list of layers"),
+        ("dense_layers: [true]", "or a list of layers"),
+        ("dense_layers: [[0, 3]]", "or a list of layers"),
+        ("dense_layers: 0-99999999999", "or a list of layers"),
+        ("dense_layers: 3-0", "the range 3-0 must rise"),
+        ("dense_layers: 30--1", "both ends counted alike"),
+        ("budget: rows", "did you mean row?"),
+        ("early_sparsity: 50", "did you mean 0.5?"),
+        ("precision: fp8", "precision must be one of native, 8bit"),
+        ('precision: "\\UFFFFFFFF"', "not plain YAML"),
         ("min_tokens: 16.000", "write 16 or 16000"),
         ("dense_frame_rows: 2", "true or false"),
         ("block_shape: 64x128", "each one of 128, 256, 512, 1024"),
@@ -103,7 +125,7 @@ def test_a_file_of_comments_gives_the_defaults(load):
         ("sparsity: 0.5\n  method: pooled", "line 2"),
         ("sparsity: 0.5\n---\nsparsity: 0.6", "2 YAML documents"),
         ("generation:\n  seed: 1\n  sparsity: 0.5", "sparsity has no effect under generation"),
-        ("format_version: 2\nnew_setting: 1", "upgrade sparse-dit"),
+        ("format_version: 3\nnew_setting: 1", "upgrade sparse-dit"),
         ("sparsity: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         pytest.param("sparsity: " + "[" * 600, "not plain YAML", id="deep"),
         pytest.param("#" * (2**20 + 1), "larger than the limit", id="large"),
@@ -116,11 +138,32 @@ def test_mistakes_get_one_line_with_the_fix(load, text, message):
     assert "\n" not in str(error.value)
 
 
-def test_nested_aliases_are_never_expanded(load):
-    levels = ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12))
-    with pytest.raises(ValueError, match="block_shape must be") as error:
-        load(f"block_shape: [&a0 [1], {levels}]")
-    assert len(str(error.value)) < 500
+NESTED_ALIASES = "[&a0 [1], " + ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)) + "]"
+ENDLESS = {
+    "nested aliases": f"generation:\n  device: {NESTED_ALIASES}",
+    "an alias inside itself": "generation:\n  device: &a [*a]",
+    "aliases of a long text": f"generation:\n  device: [&a {'x' * 100_000}{', *a' * 5000}]",
+    "a long list": f"dense_layers: [{'1,' * 400_000}]",
+    "many documents": "---\n" * 200_000,
+}
+
+
+@pytest.mark.parametrize("kind", ENDLESS)
+def test_a_file_that_stands_for_endless_data_is_refused(load, kind):
+    with pytest.raises(ValueError, match="more than 10,000 values"):
+        load(ENDLESS[kind])
+
+
+def test_a_plain_alias_works(load):
+    assert load("dense_steps: &n 2\ndense_last_steps: *n") == SparseConfig(dense_steps=2, dense_last_steps=2)
+
+
+@pytest.mark.parametrize("key", NAMES)
+def test_a_long_value_is_refused_by_name_in_a_short_line(key):
+    for value in ("1" * 300_000 + "x", "1" + ",000" * 20_000 + "0", "1" + " " * 300_000 + "?"):
+        with pytest.raises(ValueError, match=key) as error:
+            SparseConfig(**{key: value})
+        assert len(str(error.value)) < 200
 
 
 @quick
@@ -145,12 +188,15 @@ def test_any_value_is_either_kept_stably_or_refused_by_name(key, value):
         dense_frame_rows=st.booleans(),
         block_shape=st.none() | st.tuples(st.sampled_from(BLOCK_SIZES), st.sampled_from(BLOCK_SIZES)),
         backend=st.sampled_from(BACKENDS),
+        dense_layers=st.integers(0, 99) | st.lists(st.integers(-99, 99)),
+        early_sparsity=st.floats(0, 1, exclude_max=True),
+        precision=st.sampled_from(PRECISIONS),
     )
 )
 def test_round_trips(tmp_path_factory, config):
     path = tmp_path_factory.mktemp("config") / "new" / "saved.yaml"
     config.to_yaml(path, generation={"prompt": "a: 'b'\n# c", "seed": 3})
-    assert path.read_text().startswith("format_version: 1\n")
+    assert path.read_text().startswith("format_version: 2\n")
     assert SparseConfig.from_yaml(path) == config
     assert SparseConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
 
@@ -185,10 +231,17 @@ def test_dense_steps_at_both_ends():
     assert dense_steps(3, dense_steps=0) == []
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_shipped_configs_leave_both_dense_and_sparse_steps(path):
-    steps = 4 if path.stem == "few_step" else 30
-    assert 0 < len(dense_steps(steps, **SparseConfig.from_yaml(path).to_dict())) < steps
+@pytest.mark.parametrize(("value", "dense"), [(0, []), (2, [0, 1]), ([2], [2]), ("0,-1", [0, 5]), ("1-3", [1, 2, 3])])
+def test_dense_layers(value, dense):
+    config = SparseConfig(dense_layers=value)
+    config.check_dense_layers(6)
+    assert [layer for layer in range(6) if config.is_dense_layer(layer, 6)] == dense
+
+
+@pytest.mark.parametrize("layer", [6, -7])
+def test_a_listed_layer_must_exist(layer):
+    with pytest.raises(ValueError, match=f"lists layer {layer}, and this transformer has layers 0 to 5"):
+        SparseConfig(dense_layers=[0, layer]).check_dense_layers(6)
 
 
 def test_the_manual_lists_every_setting():

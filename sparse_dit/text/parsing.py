@@ -9,6 +9,7 @@ import os
 import re
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -16,8 +17,10 @@ import yaml
 
 from sparse_dit.text.files import read_text
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
-_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,_'\s]\d{3})+")
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,_'\s]\d{3}){1,6}")
+_LAYER_RANGE = re.compile(r"(-?\d{1,3})(?:-(-?\d{1,3}))?")
+_MAX_YAML_VALUES = 10_000
 _SWITCH_WORDS = {
     "true": True,
     "yes": True,
@@ -91,6 +94,33 @@ def parse_at_least(key: str, value: Any, least: int, why: str = "") -> int:
     return count
 
 
+def parse_layers(key: str, value: Any) -> int | tuple[int, ...]:
+    """A count of first layers, or the layers listed: `[0, -1]`, "0-3,38". A range includes both ends."""
+    if isinstance(value, (list, tuple, set, frozenset, range)):
+        entries = value
+    else:
+        with suppress(ValueError):
+            return parse_count(key, value)
+        # A bare number is a count or a mistake, never a list of one.
+        listed = isinstance(value, str) and value.strip() and not _NUMBER.fullmatch(value.strip())
+        entries = [value if listed else None]
+    layers: set[int] = set()
+    for entry in entries:
+        text = str(entry) if isinstance(entry, (str, numbers.Integral)) else "?"
+        text = " ".join(text.replace("\N{EN DASH}", "-").replace("\N{MINUS SIGN}", "-").split())
+        for item in set(re.findall(r"[^,; ]+", text.strip("[]()").replace(" - ", "-"))):
+            if not (match := _LAYER_RANGE.fullmatch(item)):
+                raise ValueError(
+                    f"{key} must be a whole number of first layers, or a list of layers such as [0, -1] or 0-3,38; "
+                    f"got {shown(value)}"
+                )
+            first, last = int(match[1]), int(match[2] or match[1])
+            if first > last or first < 0 <= last:
+                raise ValueError(f"{key}: the range {item} must rise, with both ends counted alike, as in 0-3 or -3--1")
+            layers.update(range(first, last + 1))
+    return tuple(sorted(layers, key=lambda layer: (layer < 0, layer))) or 0
+
+
 def parse_switch(key: str, value: Any) -> bool:
     word = str(value).strip().lower() if isinstance(value, (str, int)) else ""
     if word not in _SWITCH_WORDS:
@@ -117,7 +147,29 @@ def normal_key(key: Any) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses repeated keys, and leaves numbers as text: YAML 1.1 reads 010 as 8 and 1:30 as 90."""
+    """Refuses repeated keys, and leaves numbers as text: YAML 1.1 reads 010 as 8 and 1:30 as 90.
+
+    It also bounds the data with every alias written out, since a few nested aliases can stand for gigabytes.
+    """
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._size = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event, before = self.peek_event(), self._size
+        node = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            # A node that has no size yet contains its own alias, and is endless.
+            self._size += self._sizes.get(node, _MAX_YAML_VALUES + 1)
+        else:
+            self._size += 1 + len(getattr(event, "value", "")) // 1000
+            self._sizes[node] = self._size - before
+        if self._size > _MAX_YAML_VALUES:
+            problem = f"more than {_MAX_YAML_VALUES:,} values, with its aliases written out; is it the right file?"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         lines: dict[str, int] = {}
@@ -153,7 +205,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "" if type(error) is yaml.MarkedYAMLError else "; write one `key: value` on each line"
         raise ValueError(f"{path}{line}: {error.problem}{fix}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
         raise ValueError(f"{path} is not plain YAML; write one `key: value` on each line") from None
     if len(documents) > 1:
         raise ValueError(f"{path} holds {len(documents)} YAML documents; keep one, or remove the --- between them")

@@ -1,0 +1,1 @@
+../sparse_dit/configs/wan22_few_step.yaml

@@ -1,0 +1,5 @@
+# Skips more, pins no frame, and computes in 8 bits where the device can. The dense steps stay.
+sparsity: 0.85
+sink_frames: 0
+early_sparsity: 0
+precision: 8bit
