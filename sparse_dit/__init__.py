@@ -9,23 +9,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sparse_dit.pipelines.import_hook import add_pipeline_method
+from sparse_dit.pipelines.migration import add_former_modules
 
 if TYPE_CHECKING:
-    from sparse_dit.api import block_sparse_attention, sparse_attention
+    from sparse_dit.api.attention import SparseAttention
+    from sparse_dit.api.functions import block_sparse_attention, sparse_attention
     from sparse_dit.config import SparseConfig
+    from sparse_dit.pipelines.families import register_model
     from sparse_dit.pipelines.processor import SparseAttnProcessor
 
 __version__ = "0.1.0"
 
-__all__ = ["SparseAttnProcessor", "SparseConfig", "block_sparse_attention", "sparse_attention"]
+__all__ = [
+    "SparseAttention",
+    "SparseAttnProcessor",
+    "SparseConfig",
+    "block_sparse_attention",
+    "register_model",
+    "sparse_attention",
+]
 
 _HOMES = {
+    "SparseAttention": "api.attention",
     "SparseAttnProcessor": "pipelines.processor",
     "SparseConfig": "config",
-    "block_sparse_attention": "api",
+    "block_sparse_attention": "api.functions",
     "compare": "tools.accuracy.compare",
     "register_model": "pipelines.families",
-    "sparse_attention": "api",
+    "sparse_attention": "api.functions",
 }
 
 
@@ -40,3 +51,4 @@ def __dir__() -> list[str]:
 
 
 add_pipeline_method()
+add_former_modules()

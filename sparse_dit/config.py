@@ -106,7 +106,7 @@ class SparseConfig:
     )
     dense_steps: int | str = _setting("20%", _parse_steps, "first steps left dense: a count, or a share rounded up")
     dense_last_steps: int | str = _setting(0, _parse_steps, "last steps left dense: a count, or a share rounded up")
-    dense_layers: Any = _setting(
+    dense_layers: int | tuple[int, ...] = _setting(
         1, parsing.parse_layers, "layers left dense: a count of first layers, or a list such as 0-3,38 or [0,-1]"
     )
     sink_frames: int = _setting(1, parsing.parse_count, "first latent frames whose keys every query keeps")
@@ -160,12 +160,27 @@ class SparseConfig:
             settings["dense_layers"] = list(self.dense_layers)
         return settings
 
+    def to_document(self) -> dict[str, Any]:
+        """Every setting under the format's version, as files and pickles hold them. `from_dict` reads it."""
+        return {"format_version": FORMAT_VERSION, **self.to_dict()}
+
+    def changes(self) -> str:
+        """The sparsity and each setting that is not at its default, written as keywords."""
+        defaults, settings = SparseConfig().to_dict(), self.to_dict().items()
+        return ", ".join(f"{key}={value!r}" for key, value in settings if key == "sparsity" or value != defaults[key])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.to_document()
+
+    def __setstate__(self, document: dict[str, Any]) -> None:
+        vars(self).update(vars(SparseConfig.from_dict(document)))
+
     def to_yaml(self, path: str | os.PathLike[str], generation: Mapping[str, Any] | None = None) -> None:
         """Write every setting, so that the file means the same if a later release changes a default.
 
         `generation` is a record of plain values (model, prompt, seed) that `from_yaml` passes over.
         """
-        document = {"format_version": FORMAT_VERSION, **self.to_dict()}
+        document = self.to_document()
         if generation is not None:
             _check_generation(generation)
             document["generation"] = dict(generation)
@@ -194,6 +209,11 @@ class SparseConfig:
         if isinstance(self.dense_layers, int):
             return layer < self.dense_layers
         return layer in self.dense_layers or layer - layer_count in self.dense_layers
+
+    @property
+    def counts_layers_from_the_end(self) -> bool:
+        """Whether `dense_layers` lists a negative number, which means nothing until the layers are counted."""
+        return isinstance(self.dense_layers, tuple) and any(layer < 0 for layer in self.dense_layers)
 
     def check_dense_layers(self, layer_count: int) -> None:
         """Raise ValueError if `dense_layers` lists a block that a transformer with `layer_count` blocks lacks."""

@@ -138,11 +138,10 @@ def test_a_sequence_with_nothing_to_skip_is_exact(method, tokens):
 
 def test_pins_beyond_the_budget_are_kept_with_one_warning():
     inputs, layouts = clumped(1280), [Layout(1280, (2, 20, 32))]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results = [attend(inputs, layouts, sparsity=0.777) for _ in range(2)]
-    assert ["achieved is 0.40" in str(warning.message) for warning in caught] == [True]
-    assert results[0].kept_pairs / results[0].total_pairs == 0.6
+    with pytest.warns(UserWarning, match="achieved is 0.40") as caught:
+        sparse_attention(*inputs, (2, 20, 32), sparsity=0.777, min_tokens=0)
+    result = attend(inputs, layouts, sparsity=0.777)
+    assert (len(caught), result.kept_pairs / result.total_pairs) == (1, 0.6)
 
 
 def test_a_short_sequence_runs_dense_and_says_so():
@@ -171,7 +170,7 @@ def test_sparsity_zero_is_sdpa():
         ({"grid": (2, 16, 17)}, "does not match"),
         ({"grid": (16, 32)}, "three whole numbers"),
         ({"grid": (2.0, 16, 16)}, "three whole numbers"),
-        ({"grid": (-2, -16, 16)}, "does not match"),
+        ({"grid": (-2, -16, 16)}, "above 0"),
         ({"sink_frames": 2}, "pass grid="),
         ({"dense_steps": 2}, "SparseAttnProcessor"),
         ({"sparsity": 70}, "0.7"),

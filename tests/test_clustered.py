@@ -19,7 +19,7 @@ from sparse_dit.runtime.route import resolve
 
 def attend(inputs, layout, slot):
     config = SparseConfig()
-    return engine.attend(*inputs, [layout], config, resolve(inputs[0], config), orders=[slot]).output
+    return engine.attend(*inputs, [layout], config, resolve(inputs[0], config), slots=[slot]).output
 
 
 def errors(inputs):

@@ -202,7 +202,7 @@ def test_round_trips(tmp_path_factory, config):
 
 
 def test_a_file_in_format_1_opens():
-    assert SparseConfig.from_yaml(ROOT / "tests" / "data" / "config_format_1.yaml") == SparseConfig(
+    assert SparseConfig.from_yaml(ROOT / "tests" / "data" / "released" / "config_format_1.yaml") == SparseConfig(
         0.8, "pooled", 0.95, "25%", 1, 2, 1, 1, True, (128, 512), 4096, "torch"
     )
 

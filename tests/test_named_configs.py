@@ -44,7 +44,9 @@ def test_a_file_hides_a_name_and_a_folder_does_not(tmp_path, monkeypatch):
 
 
 def test_a_saved_file_gives_its_generation_record():
-    assert read_config(ROOT / "tests" / "data" / "config_format_1.yaml").generation["prompt"] == "a red ball"
+    assert (
+        read_config(ROOT / "tests" / "data" / "released" / "config_format_1.yaml").generation["prompt"] == "a red ball"
+    )
     assert read_config("fast").generation is None
 
 

@@ -18,6 +18,14 @@ def autocast_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     return query, key, value
 
 
+def traced_autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same in compiled code. Autocast does not reach inside an operator, and torch 2.11 cannot trace the above."""
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = (x if x.dtype == torch.float64 else x.to(dtype) for x in (query, key, value))
+    return query, key, value
+
+
 def no_autocast(query: Tensor) -> AbstractContextManager[object]:
     """Autocast would round the float32 scores and statistics that the inner code asks for."""
     return torch.autocast(query.device.type, enabled=False) if _autocasting(query) else nullcontext()

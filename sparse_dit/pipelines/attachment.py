@@ -4,6 +4,7 @@ The transformer owns its attachment, so that a `deepcopy` of it is sparse on its
 """
 
 import inspect
+import threading
 from typing import Any
 
 import torch
@@ -11,23 +12,25 @@ from torch import nn
 
 from sparse_dit import backends
 from sparse_dit.pipelines import routing, ulysses
-from sparse_dit.pipelines.families import family_of
+from sparse_dit.pipelines.families import family_of, is_known
 from sparse_dit.pipelines.forward import Forward
+from sparse_dit.pipelines.generation import Generation, Generations
+from sparse_dit.pipelines.hooks import ATTACHMENT, after_pass, before_pass
 from sparse_dit.pipelines.layer import Layer
-from sparse_dit.pipelines.progress import join_calling_pipeline
-from sparse_dit.pipelines.run import Clock, Run
-
-_ATTRIBUTE = "_sparse_dit"
+from sparse_dit.pipelines.progress import current_loop
+from sparse_dit.runtime import reasons
+from sparse_dit.runtime.run import Place
 
 
 def denoisers(target: Any) -> list[nn.Module]:
     """The transformers of a pipeline, or the transformer itself, out of any `torch.compile` or peft wrapper."""
     if isinstance(target, nn.Module):
-        models = [target]
-    else:
-        parts = getattr(target, "__dict__", {}).items()
-        models = [part for name, part in parts if name.startswith("transformer") and isinstance(part, nn.Module)]
-    return list(dict.fromkeys(map(_unwrapped, models)))
+        return [_unwrapped(target)]
+    parts = getattr(target, "__dict__", {}).items()
+    models = {name: _unwrapped(part) for name, part in parts if isinstance(part, nn.Module)}
+    return list(
+        dict.fromkeys(part for name, part in models.items() if name.startswith("transformer") or is_known(part))
+    )
 
 
 def _unwrapped(model: Any) -> nn.Module:
@@ -36,111 +39,148 @@ def _unwrapped(model: Any) -> nn.Module:
     return _unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
-def warn_if_unattached(pipe: Any, clock: Clock) -> None:
-    if not all(_ATTRIBUTE in vars(model) for model in denoisers(pipe)):
-        clock.warn_once("the pipeline has a new transformer, which runs dense. Call pipe.set_attn_processor again.")
+def warn_if_unattached(pipe: Any, generations: Generations) -> None:
+    if not all(ATTACHMENT in vars(model) for model in denoisers(pipe)):
+        generations.warn("the pipeline has a new transformer, which runs dense. Call pipe.set_attn_processor again.")
 
 
 class Attachment:
-    def __init__(self, model: nn.Module, clock: Clock) -> None:
+    def __init__(self, model: nn.Module, generations: Generations, through_pipeline: bool) -> None:
+        """Looks at nothing of the model, which in a pickle is restored later than its attachment."""
+        self.model, self.generations, self.through_pipeline = model, generations, through_pipeline
+        self.layers: list[Layer] = []
+        self._routed: list[object] = []
+        self._thread = threading.local()
+
+    def prepare(self) -> None:
         """Check everything that can fail, and change nothing: `install` does that."""
-        self._model, self.clock, self._family = model, clock, family_of(model)
+        model = self.model
+        self._family = family_of(model)
         found = self._family.find_layers(model)
         if not found:
             raise ValueError(
-                f"no layer of this {type(model).__name__} matches {' or '.join(self._family.layers)}. If its blocks "
-                "were removed, renamed or wrapped, attach the processor before that, or load the model afresh"
+                f"no layer of this {type(model).__name__} matches {' or '.join(self._family.layers)} and has a "
+                "`processor`. If its blocks were removed, renamed or wrapped, attach the processor before that, or "
+                "load the model afresh. For attention without diffusers' processors, use SparseAttention"
             )
-        self.layers = [Layer(*layer, clock, self._family.call_per_sample) for layer in found]
-        for layer in self.layers:
-            routing.check_routable(layer.module.processor, layer.name)
+        blocks = 1 + max(depth for _, _, depth in found)
+        self.generations.config.check_dense_layers(blocks)
+        for name, module, _ in found:
+            routing.check_routable(module.processor, name)
         ulysses.ranks(getattr(model, "_parallel_config", None))
         self._parameters = _forward_parameters(model)
-        model_config: Any = model.config
-        self._no_query = 0, model_config.num_attention_heads, 0, model_config.attention_head_dim
-        """The shape of an empty query with this model's heads."""
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._routed: list[object] = []
-        self._run: Run | None = None
+        self.layers = [
+            Layer(module, Place(id(self), depth, blocks, name), self.generations, self._family.call_per_sample)
+            for name, module, depth in found
+        ]
 
     def install(self) -> None:
-        if _ATTRIBUTE in vars(self._model):
-            vars(self._model)[_ATTRIBUTE].remove()
-        setattr(self._model, _ATTRIBUTE, self)
+        if ATTACHMENT in vars(self.model):
+            vars(self.model)[ATTACHMENT].remove()
+        setattr(self.model, ATTACHMENT, self)
+        self._place_layers()
+        self.model.register_forward_pre_hook(before_pass, with_kwargs=True)
+        self.model.register_forward_hook(after_pass, always_call=True)
+
+    @property
+    def is_installed(self) -> bool:
+        return vars(self.model).get(ATTACHMENT) is self
+
+    def remove(self) -> None:
+        model = self.model
+        if not self.is_installed:
+            return
+        delattr(model, ATTACHMENT)
+        _remove_hook(before_pass, model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs)
+        _remove_hook(after_pass, model._forward_hooks, model._forward_hooks_always_called)
+        for module in model.modules():
+            if routing.LAYER_ATTRIBUTE in vars(module):
+                delattr(module, routing.LAYER_ATTRIBUTE)
+                routing.unroute(module.processor)
+        for processor in self._routed:
+            routing.unroute(processor)
+
+    def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._thread.generation = None
+        if not self.layers:
+            self.prepare()
+            self._place_layers()
+        self._route()
+        generation = self._thread.generation = self._current_generation()
+        arguments = self._parameters | dict(zip(self._parameters, args, strict=False)) | kwargs
+        forward = Forward(generation, self._family, getattr(self.model, "config", None), arguments)
+        forward.checkpointed = torch.is_grad_enabled() and getattr(self.model, "gradient_checkpointing", False)
+        forward.ranks = ulysses.ranks_of(self.model, self.layers[0].module.processor)
+        short_below = self._short_below(forward)
+        for layer in self.layers:
+            state = layer.state
+            state.forward, state.short_below, state.traced_short = forward, short_below, False
+
+    def end_pass(self, failed: bool) -> None:
+        generation = getattr(self._thread, "generation", None)
+        if generation is None:
+            return
+        for layer in self.layers:
+            state = layer.state
+            if state.traced_short:
+                generation.run.count_dense(reasons.too_short(f"at least {state.short_below}"))
+            state.forward, state.traced_short = None, False
+        self._thread.generation = None
+        generation.end_pass(failed)
+
+    def _current_generation(self) -> Generation:
+        """Pipelines that share the transformer each keep the processor that they were given."""
+        loop, generations = current_loop(), self.generations
+        if loop is not None and loop.watcher is not None and self.through_pipeline:
+            generations = loop.watcher.owner or generations
+        generation = generations.current(loop)
+        if loop is not None and loop.hands_over:
+            # One transformer's holdings are close to the whole memory allowance.
+            generation.run.held.drop(lambda holder: holder.transformer != id(self))
+        return generation
+
+    def _short_below(self, forward: Forward) -> int:
+        """The length below which every call is sure to go to the model's own attention; 0 if none is."""
+        config, heads = forward.run.config, self._family.heads(forward.model_config)
+        # A rank's layers are given only a piece of the sequence.
+        if config.min_tokens is not None or config.backend != "auto" or forward.ranks > 1 or heads is None:
+            return 0
+        return backends.least_break_even(forward.latents.new_empty(0, heads[0], 0, heads[1]))
+
+    def _place_layers(self) -> None:
         for layer in self.layers:
             setattr(layer.module, routing.LAYER_ATTRIBUTE, layer)
         self._route()
-        self._hooks = [
-            self._model.register_forward_pre_hook(_before, with_kwargs=True),
-            self._model.register_forward_hook(_after, always_call=True),
-        ]
-
-    def remove(self) -> None:
-        if vars(self._model).get(_ATTRIBUTE) is not self:
-            return
-        delattr(self._model, _ATTRIBUTE)
-        for hook in self._hooks:
-            hook.remove()
-        for layer in self.layers:
-            delattr(layer.module, routing.LAYER_ATTRIBUTE)
-            routing.unroute(layer.module.processor)
-        for processor in self._routed:
-            routing.unroute(processor)
-        self.clock.run.release()
-
-    def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ranks = ulysses.ranks(vars(self._model).get("_parallel_config"))
-        self._route()
-        join_calling_pipeline(self.clock)
-        run = self._run = self.clock.run
-        self.clock.tally = run.tally
-        run.begin_pass(id(self))
-        arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
-        forward = Forward(self.clock.config, run, self._family, self._model.config, arguments)
-        forward.checkpointed = torch.is_grad_enabled() and getattr(self._model, "gradient_checkpointing", False)
-        # A rank's layers are given only a piece of the sequence.
-        short_below = (
-            backends.least_break_even(arguments["hidden_states"].new_empty(self._no_query)) if ranks == 1 else 0
-        )
-        for layer in self.layers:
-            layer.forward, layer.short_below, layer.traced_short = forward, short_below, False
-
-    def end_pass(self, failed: bool) -> None:
-        for layer in self.layers:
-            layer.forward = None
-            if layer.traced_short:
-                layer.traced_short = False
-                layer.count_dense(f"fewer than min_tokens (at least {layer.short_below}) tokens")
-        if self._run is not None:
-            self._run.end_pass(failed)
-        self._run = None
 
     def _route(self) -> None:
-        """Done before every pass, because QKV fusion and IP-Adapters put new processors in place of the routed ones."""
+        """Done before every pass, since other tools replace processors, or patch their classes, at any time."""
+        current: set[type] = set()
         for layer in self.layers:
             processor = layer.module.processor
-            if not routing.is_routed(processor):
-                routing.check_routable(layer.module.processor, layer.name)
-                routing.route(processor)
-                # One that is swapped out now may come back after detach. One with weights is not kept alive for that.
-                if not isinstance(processor, nn.Module):
-                    self._routed.append(processor)
+            if type(processor) in current:
+                continue
+            # One that is swapped out now may come back after detach. One with weights is not kept alive for that.
+            if not routing.is_routed(processor) and not isinstance(processor, nn.Module):
+                routing.check_routable(processor, layer.place.name)
+                self._routed.append(processor)
+            routing.route(processor)
+            current.add(type(processor))
 
 
-def _forward_parameters(model: nn.Module) -> list[str]:
-    """The names of the positional arguments of `forward`, from a base class if a subclass only passes them on."""
+def _remove_hook(hook: object, hooks: dict[int, Any], options: dict[int, Any]) -> None:
+    for number in [number for number, found in hooks.items() if found is hook]:
+        del hooks[number], options[number]
+
+
+def _forward_parameters(model: nn.Module) -> dict[str, Any]:
+    """The parameters of `forward` in order, with their defaults. A subclass may pass some on to its base unnamed."""
+    found: dict[str, Any] = {}
     for cls in type(model).__mro__:
-        names = list(inspect.signature(getattr(cls, "forward", nn.Module.forward)).parameters)[1:]
-        if "hidden_states" in names:
-            return names
-    raise ValueError(f"{type(model).__name__}.forward has no `hidden_states` argument; use diffusers' own class")
-
-
-@torch.compiler.disable
-def _before(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    vars(model)[_ATTRIBUTE].begin_pass(args, kwargs)
-
-
-@torch.compiler.disable
-def _after(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    vars(model)[_ATTRIBUTE].end_pass(failed=output is None)
+        if "forward" not in vars(cls):
+            continue
+        parameters = list(inspect.signature(cls.forward).parameters.values())[1:]  # type: ignore[attr-defined]
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        found |= {p.name: None if p.default is p.empty else p.default for p in named[len(found) :]}
+        if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+            break
+    return found

@@ -12,22 +12,34 @@ from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
 from sparse_dit.pipelines.layer import Layer, LayerCall
+from sparse_dit.runtime.handles import OPERATOR_TAGS, owner_of
 
-_HOMES: dict[str, dict[str, Any]] = {}
+SDPA = "scaled_dot_product_attention"
 
-
-def register_home(names: dict[str, Any]) -> str:
-    """Keep the globals of a processor's module under a name, which an operator can take as an argument."""
-    _HOMES[names["__name__"]] = names
-    return names["__name__"]
+_SOURCES: dict[str, tuple[dict[str, Any], str]] = {"torch": (vars(torch.nn.functional), SDPA)}
 
 
-def stock_attention(home: str, dispatched: bool) -> Callable[..., Tensor]:
-    """What the processor would call by itself. Looked up each time, as another tool may have patched it."""
-    names = _HOMES[home]
-    return names["dispatch_attention_fn"] if dispatched else names["F"].scaled_dot_product_attention
+def register_source(names: dict[str, Any], name: str) -> str:
+    """Keep a module's global under a string, which an operator can take as an argument."""
+    source = f"{names.get('__name__')}.{name}"
+    while _SOURCES.setdefault(source, (names, name))[0] is not names:
+        source += "'"
+    return source
 
 
+def stock_global(source: str) -> Any:
+    """Looked up each time, as another tool may have patched it."""
+    names, name = _SOURCES[source]
+    return names[name]
+
+
+def stock_attention(source: str) -> Callable[..., Tensor]:
+    """What the processor would call by itself."""
+    found = stock_global(source)
+    return found.scaled_dot_product_attention if _SOURCES[source][1] == "F" else found
+
+
+skip_code(stock_global.__code__)
 skip_code(stock_attention.__code__)
 
 
@@ -49,19 +61,21 @@ def _attention(
     scale: float | None,
     number: int,
     handle: Tensor,
-    home: str,
+    source: str,
     dispatched: bool,
     backend: str | None,
-    parallel: bool,
+    parallel_keyword: str | None,
     enable_gqa: bool,
 ) -> Tensor:
-    layer = Layer.from_handle(handle)
-    parallel_config = layer.module.processor._parallel_config if parallel else None  # type: ignore[union-attr]
-    output = layer.attend(LayerCall(query, key, value, mask, scale, number, dispatched, parallel_config))
+    layer, stock = owner_of(handle), stock_attention(source)
+    parallel = {parallel_keyword: getattr(layer.module.processor, f"_{parallel_keyword}")} if parallel_keyword else {}
+    output = layer.attend(
+        LayerCall(query, key, value, mask, scale, number, stock if dispatched else None, backend, parallel)
+    )
     if output is None:
-        options = {"scale": scale, "backend": backend, "parallel_config": parallel_config, "enable_gqa": enable_gqa}
+        options = {"scale": scale, "backend": backend, "enable_gqa": enable_gqa, **parallel}
         given = {name: option for name, option in options.items() if option is not None and option is not False}
-        output = stock_attention(home, dispatched)(query, key, value, attn_mask=mask, **given)
+        output = stock(query, key, value, attn_mask=mask, **given)
     return (output if dispatched else output.transpose(1, 2)).contiguous()
 
 
@@ -71,18 +85,16 @@ def _attention_shape(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> T
     return query.new_empty(batch, tokens, heads, value.shape[-1])
 
 
-# The tag, where torch has it, makes Inductor leave the operator out of its CUDA graphs.
-_TAGS = tuple(getattr(torch.Tag, name) for name in ("cudagraph_unsafe",) if hasattr(torch.Tag, name))
 _LIBRARY = torch.library.Library("sparse_dit", "FRAGMENT")
 _LIBRARY.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, int number, Tensor handle, "
-    "str home, bool dispatched, str? backend, bool parallel, bool enable_gqa) -> Tensor",
-    tags=_TAGS,
+    "str source, bool dispatched, str? backend, str? parallel_keyword, bool enable_gqa) -> Tensor",
+    tags=OPERATOR_TAGS,
 )
 _LIBRARY.impl("attention", _attention, "CompositeExplicitAutograd")
 torch.library.register_fake("sparse_dit::attention", _attention_shape, lib=_LIBRARY)
 
 # Declared as writing to the handle, or the compiler would drop a call that returns nothing.
-_LIBRARY.define("count_dense(Tensor(a!) handle, str reason, int number) -> ()", tags=_TAGS)
-_LIBRARY.impl("count_dense", lambda handle, *rest: Layer.from_handle(handle).count_dense(*rest), "CPU")
+_LIBRARY.define("count_dense(Tensor(a!) handle, str reason, int number) -> ()", tags=OPERATOR_TAGS)
+_LIBRARY.impl("count_dense", lambda handle, *rest: owner_of(handle).count_dense(*rest), "CPU")
 torch.library.register_fake("sparse_dit::count_dense", lambda *_: None, lib=_LIBRARY)

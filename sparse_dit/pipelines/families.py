@@ -1,14 +1,18 @@
 """One record for each model family: which layers are video self-attention, and where the video lies in them."""
 
+import functools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from torch import nn
 
 from sparse_dit.pipelines import geometry
 from sparse_dit.pipelines.geometry import Arguments, Geometry
+from sparse_dit.text import parsing
+
+_PATTERN = r"([\w.]+)\.\*((?:\.\w+)*)"
 
 
 @dataclass(frozen=True)
@@ -19,16 +23,21 @@ class Family:
     """From the model's config and the arguments of its `forward`; None if the video is not one whole grid."""
     reads: str | None = None
     """An argument whose values `locate` reads. That waits for the device, so it is redone only for a new tensor."""
-    channel_dim: int = 1
-    """Where `hidden_states` has its channels."""
+    channel_dim: int | None = 1
+    """Where `hidden_states` has its channels, if that is known."""
     batches_guidance: bool = False
     """Its pipelines stack the guidance branches in one batch."""
     call_per_sample: bool = False
     """A layer makes one attention call for each row of the batch."""
     square_padding: bool = False
     """Its [tokens, tokens] mask is the outer product of the padding mask with itself."""
-    text_sharded_apart: bool = False
-    """Context parallelism splits text and image separately, so the ranks' pieces arrive interleaved."""
+    text: Literal["first", "last"] | None = None
+    """Where the text lies, if context parallelism splits it apart from the video."""
+
+    def heads(self, config: Any) -> tuple[int, int] | None:
+        """The number of heads and their size, if the model's config has them under the usual names."""
+        heads, size = (getattr(config, name, None) for name in ("num_attention_heads", "attention_head_dim"))
+        return (heads, size) if isinstance(heads, int) and isinstance(size, int) else None
 
     def find_layers(self, model: nn.Module) -> list[tuple[str, nn.Module, int]]:
         """(name, attention module, depth of its block) of each video self-attention layer."""
@@ -36,10 +45,10 @@ class Family:
         depths: dict[tuple[str, str], int] = {}
         found = []
         for pattern in self.layers:
-            blocks, layer = pattern.split(".*.")
+            blocks, layer = map(re.escape, pattern.split(".*"))
             for name, module in modules.items():
                 # A block that was compiled on its own sits one level down, under `_orig_mod`.
-                match = re.fullmatch(rf"{blocks}\.(\d+)\.{layer}", name.replace("._orig_mod", ""))
+                match = re.fullmatch(rf"{blocks}\.(\d+){layer}", name.replace("._orig_mod", ""))
                 if match and "processor" in {*vars(module), *module._modules}:
                     found.append((name, module, depths.setdefault((blocks, match[1]), len(depths))))
         return found
@@ -48,7 +57,7 @@ class Family:
 _ATTN1 = ("transformer_blocks.*.attn1",)
 _JOINT = ("transformer_blocks.*.attn",)
 _DOUBLE_THEN_SINGLE = (*_JOINT, "single_transformer_blocks.*.attn")
-_FLUX = Family(_DOUBLE_THEN_SINGLE, geometry.flux, reads="img_ids", channel_dim=2, text_sharded_apart=True)
+_FLUX = Family(_DOUBLE_THEN_SINGLE, geometry.flux, reads="img_ids", channel_dim=2, text="first")
 
 FAMILIES = {
     "WanTransformer3DModel": Family(("blocks.*.attn1",), geometry.wan),
@@ -56,9 +65,11 @@ FAMILIES = {
         ("blocks.*.attn1", "vace_blocks.*.attn1"), geometry.wan_vace, reads="control_hidden_states"
     ),
     "SkyReelsV2Transformer3DModel": Family(("blocks.*.attn1",), geometry.wan),
-    "HunyuanVideoTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, geometry.hunyuan),
-    "HunyuanVideo15Transformer3DModel": Family(_JOINT, geometry.hunyuan, square_padding=True),
-    "CogVideoXTransformer3DModel": Family(_ATTN1, geometry.cogvideox, channel_dim=2, batches_guidance=True),
+    "HunyuanVideoTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, geometry.hunyuan, text="last"),
+    "HunyuanVideo15Transformer3DModel": Family(_JOINT, geometry.hunyuan, square_padding=True, text="last"),
+    "CogVideoXTransformer3DModel": Family(
+        _ATTN1, geometry.cogvideox, channel_dim=2, batches_guidance=True, text="first"
+    ),
     "MochiTransformer3DModel": Family(_ATTN1, geometry.mochi, batches_guidance=True, call_per_sample=True),
     "LTXVideoTransformer3DModel": Family(
         _ATTN1, geometry.ltx, reads="video_coords", channel_dim=2, batches_guidance=True
@@ -70,17 +81,80 @@ FAMILIES = {
     "MiniMaxH3Transformer3DModel": Family(_JOINT, geometry.minimax_h3, reads="position_ids", channel_dim=2),
     "FluxTransformer2DModel": _FLUX,
     "Flux2Transformer2DModel": _FLUX,
-    "QwenImageTransformer2DModel": Family(_JOINT, geometry.qwen_image, channel_dim=2, text_sharded_apart=True),
-    "SD3Transformer2DModel": Family((*_JOINT, "transformer_blocks.*.attn2"), geometry.sd3, batches_guidance=True),
+    "QwenImageTransformer2DModel": Family(_JOINT, geometry.qwen_image, channel_dim=2, text="first"),
+    "SD3Transformer2DModel": Family(
+        (*_JOINT, "transformer_blocks.*.attn2"), geometry.sd3, batches_guidance=True, text="last"
+    ),
 }
+
+
+_REGISTERED: dict[type, Family] = {}
+
+Locate = Callable[[Any, Arguments], tuple[Sequence[int], int]]
+
+
+def register_model(
+    model_class: type,
+    *,
+    like: str | type | None = None,
+    layers: Sequence[str] | None = None,
+    locate: Locate | None = None,
+) -> None:
+    """Make a transformer class, and its subclasses, acceptable to `SparseAttnProcessor`.
+
+    Args:
+        model_class: The class, not an instance.
+        like: A supported class, or its name, that lays its tokens out in the same way.
+        layers: Names of the video self-attention modules, with * for the block's number, as in "blocks.*.attn".
+        locate: Takes the model's `config` (None if it has none) and the arguments of its `forward` by name.
+            Returns ((frames, height, width), video_start), in tokens.
+
+    Give `like`, or both `layers` and `locate`. Beside `like`, either of the two replaces that part of its record.
+    """
+    if not isinstance(model_class, type) or not issubclass(model_class, nn.Module):
+        raise TypeError(f"register_model takes a subclass of torch.nn.Module, got {model_class!r}; try type(model)")
+    changes: dict[str, Any] = {}
+    if layers is not None:
+        changes["layers"] = (layers,) if isinstance(layers, str) else tuple(layers)
+        if not changes["layers"] or not all(re.fullmatch(_PATTERN, str(pattern)) for pattern in changes["layers"]):
+            raise ValueError(f"layers is {layers!r}: give each one * for the block's number, as in 'blocks.*.attn'")
+    if locate is not None:
+        if not callable(locate):
+            raise TypeError(f"locate is {locate!r}: pass a function of (config, arguments)")
+        changes |= {"locate": functools.partial(geometry.located_by_user, locate), "reads": None, "channel_dim": None}
+    if like is None and (layers is None or locate is None):
+        raise ValueError("register_model needs like='WanTransformer3DModel' or the like, or both layers and locate")
+    _REGISTERED[model_class] = Family(**changes) if like is None else replace(_family_named(like), **changes)
+
+
+def _family_named(like: str | type) -> Family:
+    known = FAMILIES | {cls.__name__: family for cls, family in _REGISTERED.items()}
+    family = _find(like) if isinstance(like, type) else known.get(like)
+    if family is None:
+        fix = parsing.suggestion(str(like), list(known)) or f"; the classes are {', '.join(known)}"
+        raise ValueError(f"like is {like!r}, which is not a supported class{fix}")
+    return family
+
+
+def _find(model_class: type) -> Family | None:
+    records = (_REGISTERED.get(cls) or FAMILIES.get(cls.__name__) for cls in model_class.__mro__)
+    return next(filter(None, records), None)
+
+
+def is_known(model: object) -> bool:
+    return _find(type(model)) is not None
 
 
 def family_of(model: object) -> Family:
     """The record of the model's class or of a base class. A guessed layout would be silently wrong."""
-    for cls in type(model).__mro__:
-        if cls.__name__ in FAMILIES:
-            return FAMILIES[cls.__name__]
-    raise ValueError(
-        f"sparse_dit does not know the token layout of {type(model).__name__}. Use a pipeline or a transformer of one "
-        f"of these classes: {', '.join(FAMILIES)}; or add a record to sparse_dit/models.py, as docs/models.md shows"
-    )
+    family, name = _find(type(model)), type(model).__name__
+    if family is None:
+        raise ValueError(
+            f"sparse_dit does not know the token layout of {name}. If it is that of a supported class, register it:\n"
+            f'    sparse_dit.register_model({name}, like="WanTransformer3DModel")\n'
+            "If not, say where its layers and its video are:\n"
+            f'    sparse_dit.register_model({name}, layers=["blocks.*.attn"], '
+            "locate=lambda config, arguments: ((frames, height, width), video_start))\n"
+            f"The supported classes are {', '.join(FAMILIES)}"
+        )
+    return family

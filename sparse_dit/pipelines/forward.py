@@ -1,51 +1,44 @@
 """What the attached layers share during one pass through the transformer. Each part is worked out on first use."""
 
+import math
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from sparse_dit import backends
-from sparse_dit.config import SparseConfig
-from sparse_dit.core.backend import Backend
-from sparse_dit.core.inputs import autocast_inputs
 from sparse_dit.core.layout import Layout
-from sparse_dit.methods.slot import Slot
 from sparse_dit.pipelines.families import Family
+from sparse_dit.pipelines.generation import Generation
 from sparse_dit.pipelines.geometry import Arguments, Geometry
 from sparse_dit.pipelines.padding import read_padding
-from sparse_dit.pipelines.run import Run
-from sparse_dit.pipelines.samples import Sample
-from sparse_dit.runtime.route import Route, resolve, skips_blocks
+from sparse_dit.runtime.reasons import UNKNOWN_LAYOUT, UNSUPPORTED_MASK
 
-UNKNOWN_LAYOUT = "the sequence is not the model's usual token layout"
-UNSUPPORTED_MASK = "the attention mask is not plain padding"
+_MOST_COMPARED = 1 << 19
+"""Values of each sample's latents that are kept to recognise it, where the model's channel axis is unknown."""
 
 
 class Forward:
-    def __init__(self, config: SparseConfig, run: Run, family: Family, model_config: Any, arguments: Arguments) -> None:
-        self.config, self.run, self.family, self.arguments = config, run, family, arguments
+    def __init__(self, generation: Generation, family: Family, model_config: Any, arguments: Arguments) -> None:
+        self.run, self.family, self.model_config = generation.run, family, model_config
+        self.arguments, self._generation = arguments, generation
         self.checkpointed = False
         """Whether the backward pass will run its blocks again, which must then give the same values."""
-        self.chosen = False
-        self.route: Route | None = None
-        """Stays None where the settings skip nothing."""
-        self.dense_backend: Backend | None = None
-        self.left_to_model: str | None = None
-        """Once a layer has found that the whole pass goes to the model's own attention, the reason."""
-        self._model_config = model_config
+        self.ranks = 1
+        """How many processes share the sequence."""
+        self.is_first_call = True
+        self.left_to_model: tuple[str, int] | None = None
+        """Once a layer has found that the whole pass goes to the model's own attention: the reason, and its pairs."""
         self._layouts: dict[tuple[Any, ...], list[Layout] | str] = {}
-        if run.per_batch is None and run.branches is not None:
-            batch = len(arguments["hidden_states"])
-            stacked = run.branches if family.batches_guidance else 1
-            run.per_batch = batch // stacked if batch % stacked == 0 else None
+        loop = generation.loop
+        if loop is not None and loop.per_batch is None and loop.branches is not None:
+            batch, stacked = len(self._rows), loop.branches if family.batches_guidance else 1
+            loop.per_batch = batch // stacked if batch % stacked == 0 else None
 
-    def choose_backends(self, query: Tensor) -> None:
-        query = autocast_inputs(query, query, query)[0]
-        if skips_blocks(self.config):
-            self.route = resolve(query, self.config, self.run.sparse_steps)
-        self.dense_backend = backends.dense_backend(self.config.backend, query)
-        self.chosen = True
+    @property
+    def latents(self) -> Tensor:
+        """The batch's latents, or the first sample's where the model takes a list."""
+        return self._rows if isinstance(self._rows, Tensor) else self._rows[0]
 
     def layouts(self, batch: int, tokens: int, mask: Tensor | None) -> list[Layout] | str:
         """One layout for each batch row, or why there is none. Every layer of a pass is given the same mask."""
@@ -54,34 +47,56 @@ class Forward:
             self._layouts[key] = self._read_layouts(batch, tokens, mask)
         return self._layouts[key]
 
-    def orders(self, layer: str, first_row: int, batch: int) -> list[Slot]:
-        """The layer's token order for each row of a call, ready for this step."""
+    def samples(self, first_row: int, batch: int) -> list[int]:
+        """A number for each row of a call, which a sample's guidance branches share."""
         # FasterCache drops one branch after we have seen the batch; the rows left are still the same samples in turn.
-        samples = [self._samples[(first_row + row) % len(self._samples)] for row in range(batch)]
-        slots = [sample.slots[layer] for sample in samples]
-        for slot in slots:
-            slot.advance(self.run.index, self.run.total or 1)
-        return slots
+        return [self._samples[(first_row + row) % len(self._samples)] for row in range(batch)]
+
+    @property
+    def tokens_sharded_first(self) -> int:
+        """Where context parallelism shards text and video apart, the tokens of whichever comes first; else 0."""
+        if self.family.text == "first":
+            return self.arguments["encoder_hidden_states"].shape[1]
+        return math.prod(self._geometry.grid) if self.family.text == "last" and self._geometry else 0
+
+    @cached_property
+    def _rows(self) -> Tensor | list[Tensor]:
+        """`hidden_states`, or else the first argument that is a tensor or a list of them."""
+        for given in (self.arguments.get("hidden_states"), *self.arguments.values()):
+            if isinstance(given, Tensor) and given.ndim > 1:
+                return given
+            if isinstance(given, (list, tuple)) and given:
+                rows = [row[-1] if isinstance(row, (list, tuple)) else row for row in given]
+                if isinstance(rows[0], Tensor):
+                    return rows
+        raise ValueError("the transformer was called with no tensor of latents among its arguments")
 
     @cached_property
     def _geometry(self) -> Geometry | None:
-        source = self.arguments.get(self.family.reads or "")
+        arguments = {**self.arguments, "hidden_states": self.arguments.get("hidden_states", self._rows)}
+        source = arguments.get(self.family.reads or "")
         if source is None:
-            return self.family.locate(self._model_config, self.arguments)
-        shapes = [
-            getattr(self.arguments.get(name), "shape", None) for name in ("hidden_states", "encoder_hidden_states")
-        ]
-        shapes += [self.arguments.get(name) for name in ("num_frames", "height", "width")]
-        located = self.run.located
+            return self.family.locate(self.model_config, arguments)
+        shapes = [getattr(arguments.get(name), "shape", None) for name in ("hidden_states", "encoder_hidden_states")]
+        shapes += [arguments.get(name) for name in ("num_frames", "height", "width")]
+        located = self._generation.located
         if located is None or located[0] is not source or located[1] != shapes:
-            located = self.run.located = source, shapes, self.family.locate(self._model_config, self.arguments)
+            located = self._generation.located = source, shapes, self.family.locate(self.model_config, arguments)
         return located[2]
 
     @cached_property
-    def _samples(self) -> list[Sample]:
+    def _samples(self) -> list[int]:
         assert self._geometry is not None
-        latents = self.arguments["hidden_states"].detach().select(self.family.channel_dim, 0).flatten(1)
-        return self.run.samples.identify(latents.clone(), self._geometry.grid, self.run.index, self.run.per_batch)
+        if self.family.channel_dim is None:
+            rows = [row.detach().flatten() for row in self._rows]
+            shortest = min(map(len, rows))
+            latents = torch.stack([row[: shortest : math.ceil(shortest / _MOST_COMPARED)] for row in rows])
+        else:
+            latents = self.latents.detach().select(self.family.channel_dim, 0).flatten(1).clone()
+        loop, samples = self._generation.loop, self._generation.samples
+        found = samples.identify(latents, self._geometry.grid, self.run.index, loop.per_batch if loop else None)
+        self.run.held.drop(lambda holder: holder.sample not in samples.numbers)
+        return found
 
     def _read_layouts(self, batch: int, tokens: int, mask: Tensor | None) -> list[Layout] | str:
         paddings = [()] * batch if mask is None else read_padding(mask, batch, tokens, self.family.square_padding)

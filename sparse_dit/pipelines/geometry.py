@@ -1,7 +1,8 @@
 """Where the video lies in a transformer's sequence, worked out from the arguments of its `forward`."""
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -59,6 +60,22 @@ def last_raster(coordinates: Tensor) -> Grid | None:
     return (frames, height, width) if frames else None
 
 
+def first_raster(coordinates: Tensor) -> Grid | None:
+    """The grid of the longest video in raster order that starts `coordinates`."""
+    return last_raster(-coordinates.flip(0))
+
+
+def located_by_user(locate: Callable[[Any, Arguments], Any], config: Any, arguments: Arguments) -> Geometry:
+    found = locate(config, arguments)
+    try:
+        (frames, height, width), start = map(operator.index, found[0]), operator.index(found[1])
+    except (TypeError, ValueError, IndexError):
+        frames = height = width = start = 0
+    if min(frames, height, width) < 1 or start < 0:
+        raise ValueError(f"locate returned {found!r}: return ((frames, height, width), video_start), in whole tokens")
+    return Geometry((frames, height, width), start, after=None)
+
+
 def wan(config: Any, arguments: Arguments) -> Geometry:
     return Geometry(patch_grid(arguments["hidden_states"].shape[2:], config.patch_size))
 
@@ -92,16 +109,21 @@ def ltx(config: Any, arguments: Arguments) -> Geometry | None:
     tokens = arguments["hidden_states"].shape[1]
     if arguments.get("video_coords") is None:
         return packed_geometry((arguments["num_frames"], arguments["height"], arguments["width"]), tokens)
-    grid = last_raster(arguments["video_coords"][0].T)
-    return grid and Geometry(grid, before=tokens - math.prod(grid))
+    # The condition pipeline puts its extra frames in front of the video. The long-video one puts them behind it, and
+    # alone passes a size beside the coordinates, which settles a tie.
+    coordinates = arguments["video_coords"][0].T.cpu()
+    first, last = first_raster(coordinates), last_raster(coordinates)
+    found = [first and packed_geometry(first, tokens), last and Geometry(last, before=tokens - math.prod(last))]
+    found = found if arguments.get("num_frames") else found[::-1]
+    return max(filter(None, found), key=lambda geometry: math.prod(geometry.grid), default=None)
 
 
 def ltx2(config: Any, arguments: Arguments) -> Geometry | None:
     size = arguments.get("num_frames"), arguments.get("height"), arguments.get("width")
     grid: Grid | None
     if None in size:
-        # Keyframes and references follow the video here, so it is the last raster of the mirrored sequence.
-        grid = last_raster(-arguments["video_coords"][0, :, :, 0].T.flip(0))
+        # Keyframes and references follow the video here, and their time does not lead on from its last frame.
+        grid = first_raster(arguments["video_coords"][0, :, :, 0].T)
     else:
         grid = patch_grid(size, (config.patch_size_t, config.patch_size, config.patch_size))  # type: ignore[arg-type]
     return grid and packed_geometry(grid, arguments["hidden_states"].shape[1])
@@ -122,17 +144,23 @@ def flux(config: Any, arguments: Arguments) -> Geometry | None:
     # The first coordinate numbers the images: 0 is the one being made, the others are references.
     own = (ids[:, 0] == 0).nonzero()
     if len(own) == 0:
-        return None
+        # VisualCloze numbers its rows of pictures from 1, and denoises them all. They may differ in size.
+        grid = last_raster(ids[:, :3])
+        whole = grid if grid and math.prod(grid) == len(ids) else (1, 1, len(ids))
+        return Geometry(whole, text_tokens(arguments))
     stop = int(own[-1]) + 1
     grid = last_raster(ids[int(own[0]) : stop, :3])
     return grid and Geometry(grid, text_tokens(arguments) + stop - math.prod(grid), len(ids) - stop)
 
 
 def qwen_image(config: Any, arguments: Arguments) -> Geometry | None:
-    shape = arguments["img_shapes"]
-    while not isinstance(shape[0], int):
-        shape = shape[0]
-    return packed_geometry(tuple(shape), arguments["hidden_states"].shape[1], before=text_tokens(arguments))
+    shapes = [arguments["img_shapes"]]
+    while not isinstance(shapes[0][0], int):
+        shapes = shapes[0]
+    frames, height, width = shapes[0]
+    # The layered model makes several pictures of one size, and only the last shape is a reference.
+    frames *= max(len(shapes) - 1, 1) if getattr(config, "use_layer3d_rope", False) else 1
+    return packed_geometry((frames, height, width), arguments["hidden_states"].shape[1], before=text_tokens(arguments))
 
 
 def sd3(config: Any, arguments: Arguments) -> Geometry:

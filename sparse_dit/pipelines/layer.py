@@ -1,42 +1,22 @@
-"""One attached self-attention layer: decides whether a call is dense or sparse, runs it and counts it."""
+"""One attached self-attention layer: hands its calls to the run that the pass belongs to."""
 
-import itertools
-import weakref
+import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparse_dit.core.backend import Backend
 from sparse_dit.core.inputs import autocast_inputs
 from sparse_dit.core.layout import Layout
 from sparse_dit.pipelines import ulysses
-from sparse_dit.pipelines.forward import UNKNOWN_LAYOUT, UNSUPPORTED_MASK, Forward
-from sparse_dit.pipelines.geometry import text_tokens
-from sparse_dit.pipelines.run import Clock
-from sparse_dit.runtime import engine
-
-NO_SPARSITY = "sparsity is 0"
-DENSE_STEP = "dense step"
-DENSE_LAYER = "dense layer"
-UNKNOWN_STEP = "the step is unknown"
-GRADIENTS = "the call needs gradients"
-NOT_PLAIN = "the call is causal or has dropout"
-NO_FORWARD = "the transformer's hooks did not run"
-BYPASSED = "the model's processor made no plain self-attention call"
-
-_ADVICE = {
-    UNKNOWN_STEP: "Call processor.set_step(index, total) before each step of your loop.",
-    GRADIENTS: "For inference, run under torch.no_grad().",
-    NO_FORWARD: "Call transformer(...), not its forward() or one of its blocks.",
-    NOT_PLAIN: "",
-    BYPASSED: "",
-    UNKNOWN_LAYOUT: "",
-    UNSUPPORTED_MASK: "",
-}
-"""The reasons that no setting asks for, which therefore get a warning."""
-
-_LAYERS: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
-_NUMBERS = itertools.count()
+from sparse_dit.pipelines.forward import Forward
+from sparse_dit.pipelines.generation import Generations
+from sparse_dit.pipelines.progress import current_loop
+from sparse_dit.runtime import engine, reasons
+from sparse_dit.runtime.handles import new_handle
+from sparse_dit.runtime.run import Place, count_pairs, refuse_graph_capture
 
 
 class LayerCall(NamedTuple):
@@ -49,130 +29,115 @@ class LayerCall(NamedTuple):
     scale: float | None
     number: int
     """How many came before it in the same call of the layer."""
-    dispatched: bool
-    """Made to diffusers' dispatcher, with [batch, tokens, heads, head_dim], and not to SDPA."""
-    parallel_config: Any
+    dispatcher: Callable[..., Tensor] | None
+    """What it was made to, with [batch, tokens, heads, head_dim]. None for SDPA."""
+    backend: Any
+    """The dispatcher's back end, if the user has chosen one."""
+    parallel: dict[str, Any]
+    """The dispatcher's keyword for context parallelism and its value, if it was given one."""
 
     def as_for_sdpa(self) -> "LayerCall":
         """The same call with [batch, heads, tokens, head_dim] views and a four-dimensional key mask."""
-        if not self.dispatched:
+        if self.dispatcher is None:
             return self
         mask = self.mask
         if mask is not None and mask.shape == self.key.shape[:2]:
             mask = mask[:, None, None]
         query, key, value = (tensor.transpose(1, 2) for tensor in self[:3])
-        return self._replace(query=query, key=key, value=value, mask=mask, dispatched=False)
+        return self._replace(query=query, key=key, value=value, mask=mask)
+
+
+class PassState(threading.local):
+    """A layer's part in the pass that this thread is making."""
+
+    def __init__(self) -> None:
+        self.forward: Forward | None = None
+        self.short_below = 0
+        """Shorter sequences are sure to go to the model's own attention. Compiled code guards this value."""
+        self.traced_short = False
+        """Set by compiled code that has made such a call, for the end of the pass to count."""
 
 
 class Layer:
-    def __init__(self, name: str, module: torch.nn.Module, depth: int, clock: Clock, call_per_sample: bool) -> None:
-        self.name, self.module, self._depth = name, module, depth
-        self._clock, self._call_per_sample = clock, call_per_sample
-        self.forward: Forward | None = None
-        config = clock.config
-        self.short_below = 0
-        """No run goes sparse below this length by default. Compiled code guards it, so it depends on no setting."""
-        self.leaves_short_calls = config.min_tokens is None and config.backend == "auto"
-        """Whether a sequence below `short_below` is sure to go to the model's own attention."""
-        self.traced_short = False
-        """Set by compiled code that has made such a call, for the end of the pass to count."""
-        self._register()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._register()
-
-    def _register(self) -> None:
-        number = next(_NUMBERS)
-        _LAYERS[number] = self
-        # A tensor, because torch.compile would build a graph for each value of an int.
-        self.handle = torch.tensor(number, device="cpu")
-
-    @staticmethod
-    def from_handle(handle: Tensor) -> "Layer":
-        return _LAYERS[int(handle)]
+    def __init__(self, module: torch.nn.Module, place: Place, generations: Generations, call_per_sample: bool) -> None:
+        self.module, self.place = module, place
+        self._generations, self._call_per_sample = generations, call_per_sample
+        self.state = PassState()
+        self.handle = new_handle(self)
 
     def attend(self, call: LayerCall) -> Tensor | None:
         """The call's output, or None to leave it to the model's own attention back end."""
-        forward = self.forward
+        forward = self.state.forward
         if forward is None or forward.checkpointed:
-            self.count_dense(NO_FORWARD if forward is None else GRADIENTS, call.number)
+            self.count_dense(reasons.NO_FORWARD if forward is None else reasons.GRADIENTS, call.number)
             return None
         if forward.left_to_model:
-            self.count_dense(forward.left_to_model, call.number)
+            forward.run.count_dense(*forward.left_to_model)
             return None
-        if call.query.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "sparse attention cannot be captured in a CUDA graph, because it changes from step to step. Run the "
-                "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
-            )
-        ranks = ulysses.ranks(call.parallel_config)
-        first_of_pass = not forward.chosen
-        if first_of_pass:
-            forward.choose_backends(call.as_for_sdpa().query)
-        tokens = call.query.shape[1 if call.dispatched else 2]
-        reason = self._dense_reason(forward, tokens * ranks)
+        refuse_graph_capture(call.query)
+        run, shard = forward.run, call.as_for_sdpa()
+        ranks = ulysses.ranks(*call.parallel.values()) if call.parallel else 1
+        query, tokens = autocast_inputs(*[shard.query[:, :, :0]] * 3)[0], shard.key.shape[2] * ranks
+        reason = run.dense_reason(query, tokens, self.place)
+        dense_backend = run.dense_backend(query, tokens, call.backend is not None)
+        is_first_call, forward.is_first_call = forward.is_first_call, False
         if reason is not None:
-            self.count_dense(reason, call.number)
-            if forward.dense_backend is None:
+            pairs = count_pairs(shard.query, shard.key) * ranks
+            self.count_dense(reason, call.number, pairs)
+            if dense_backend is None:
                 # No later layer has a longer sequence than the first, but a later sample of this call may.
-                if first_of_pass and reason != DENSE_LAYER and not self._call_per_sample:
-                    forward.left_to_model = reason
+                if is_first_call and reason != reasons.DENSE_LAYER and not self._call_per_sample:
+                    forward.left_to_model = reason, pairs
                 return None
-        shard = call.as_for_sdpa()
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
             query, key, value = autocast_inputs(query, key, value)
             whole = shard._replace(query=query, key=key, value=value, mask=mask)
-            return self._attend_sparse(forward, whole) if reason is None else _attend_dense(forward, whole)
+            output = self._attend_sparse(forward, whole) if reason is None else None
+            return _attend_dense(forward, whole, dense_backend) if output is None else output
 
-        if ranks == 1:
-            output = attend(*shard[:4])
+        # The exchange may also have been made before this call, by the processor itself.
+        leading = forward.tokens_sharded_first if forward.ranks > 1 else 0
+        in_order = ulysses.in_natural_order(attend, leading, forward.ranks)
+        if call.dispatcher is None or ranks == 1:
+            output = in_order(*shard[:4])
         else:
-            text = text_tokens(forward.arguments) if forward.family.text_sharded_apart else 0
-            output = ulysses.exchange(*shard[:5], call.parallel_config, text, attend)
-        return output.transpose(1, 2) if call.dispatched and output is not None else output
+            output = ulysses.exchange(call.dispatcher, *shard[:5], call.parallel, in_order)
+        return output.transpose(1, 2) if call.dispatcher is not None and output is not None else output
 
-    def count_dense(self, reason: str, number: int = 0) -> None:
-        if self._counts(number):
-            self._clock.tally.dense_reasons[reason] += 1
-        if reason in _ADVICE:
-            self._clock.warn_once(f"attention runs dense, because {reason}. {_ADVICE[reason]}".strip())
+    def count_dense(self, reason: str, number: int = 0, pairs: int | None = None) -> None:
+        forward = self.state.forward
+        run = self._generations.current(current_loop()).run if forward is None else forward.run
+        run.count_dense(reason, pairs, counted=self._counts(number))
 
     def _counts(self, number: int) -> bool:
         return number == 0 or not self._call_per_sample
 
-    def _dense_reason(self, forward: Forward, tokens: int) -> str | None:
-        if forward.route is None:
-            return NO_SPARSITY
-        if tokens < forward.route.min_tokens:
-            return f"fewer than min_tokens ({forward.route.min_tokens}) tokens"
-        if forward.run.dense:
-            return UNKNOWN_STEP if forward.run.total is None else DENSE_STEP
-        return DENSE_LAYER if self._depth < forward.config.dense_layers else None
-
     def _attend_sparse(self, forward: Forward, call: LayerCall) -> Tensor | None:
+        """None if the call turns out to be dense after all."""
         batch, _, tokens, _ = call.query.shape
         layouts = forward.layouts(batch, tokens, call.mask)
-        if isinstance(layouts, str):
-            self.count_dense(layouts, call.number)
-            return _attend_dense(forward, call)
-        route, orders = forward.route, None
-        assert route is not None
-        if route.method == "clustered":
-            orders = forward.orders(self.name, call.number if self._call_per_sample else 0, batch)
-        result = engine.attend(*call[:3], layouts, forward.config, route, call.scale, orders)
-        forward.run.tally.add_work(route, result)
-        forward.run.tally.sparse_calls += self._counts(call.number)
-        return result.output
+        if isinstance(layouts, str) or not forward.run.skips_something(call.query, layouts):
+            reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED
+            self.count_dense(reason, call.number, count_pairs(call.query, call.key))
+            return None
+        first_row = call.number if self._call_per_sample else 0
+        return forward.run.attend(
+            *call[:3],
+            layouts,
+            call.scale,
+            self.place,
+            lambda: forward.samples(first_row, batch),
+            counted=self._counts(call.number),
+        )
 
 
-def _attend_dense(forward: Forward, call: LayerCall) -> Tensor | None:
+def _attend_dense(forward: Forward, call: LayerCall, backend: Backend | None) -> Tensor | None:
     """Dense attention on the back end's own kernel, where it has one and the mask allows."""
-    if forward.dense_backend is None:
+    if backend is None:
         return None
     batch, _, tokens, _ = call.query.shape
     layouts = [Layout(tokens)] * batch if call.mask is None else forward.layouts(batch, tokens, call.mask)
     if isinstance(layouts, str):
         return None
-    return engine.attend_dense(*call[:3], layouts, forward.dense_backend, call.scale)
+    return engine.attend_dense(*call[:3], layouts, backend, call.scale)

@@ -2,17 +2,21 @@
 
 import inspect
 import logging
-import numbers
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from torch import nn
 
 from sparse_dit import backends
-from sparse_dit.config import SparseConfig
+from sparse_dit.api.attention import checked_step
+from sparse_dit.config import ConfigSource, SparseConfig, make_config
+from sparse_dit.pipelines import pickling  # noqa: F401 (says how an attached pipeline is pickled)
 from sparse_dit.pipelines.attachment import Attachment, denoisers, warn_if_unattached
+from sparse_dit.pipelines.generation import Generations
+from sparse_dit.pipelines.hooks import ATTACHMENT
 from sparse_dit.pipelines.progress import BarWatcher
-from sparse_dit.pipelines.run import Clock
 from sparse_dit.runtime.stats import Stats
 
 logger = logging.getLogger("sparse_dit")
@@ -26,28 +30,74 @@ class SparseAttnProcessor:
         processor = SparseAttnProcessor(sparsity=0.7)
         pipe.set_attn_processor(processor)
 
-    Takes a `SparseConfig`, its settings as keywords, or both, in which case the keywords win.
+    Takes a `SparseConfig`, a config's name or path, settings as keywords, or both, in which case the keywords win.
     """
 
-    def __init__(self, config: SparseConfig | None = None, **settings: Any) -> None:
-        if config is not None and not isinstance(config, SparseConfig):
-            raise TypeError(
-                f"expected a SparseConfig, got {config!r}. Write SparseAttnProcessor(sparsity=0.7), or "
-                "SparseAttnProcessor(SparseConfig.from_yaml(path))"
-            )
-        self._clock = Clock((config or SparseConfig()).replace(**settings))
+    def __init__(self, config: ConfigSource | None = None, **settings: Any) -> None:
+        self.generations = Generations(make_config(config, **settings))
+        """Shared with the package's own tools. It is not part of the public interface."""
         # Weak, so that keeping the processor for its stats does not keep a deleted model in memory.
         self._installed: weakref.WeakSet[Attachment | BarWatcher] = weakref.WeakSet()
 
     @property
     def config(self) -> SparseConfig:
-        return self._clock.config
+        return self.generations.config
 
     def attach(self, target: Any) -> None:
         """Attach to a pipeline, or to a bare transformer, in place of any `SparseAttnProcessor` that it has.
 
         If this raises, `target` is as it was.
         """
+        self._attach(target)
+
+    @contextmanager
+    def attached(self, target: Any) -> Iterator["SparseAttnProcessor"]:
+        """Attach for the length of a `with` block. Afterwards `target` has whatever processor it had before."""
+        displaced = [vars(model).get(ATTACHMENT) for model in denoisers(target)]
+        watcher = getattr(target, "__dict__", {}).get("progress_bar")
+        owner = watcher.owner if isinstance(watcher, BarWatcher) else None
+        parts = self._attach(target)
+        try:
+            yield self
+        finally:
+            for part in parts:
+                part.remove()
+            if not any(part.is_installed for part in self._installed):
+                self.generations.end()
+            for attachment in filter(None, displaced):
+                attachment.install()
+            if isinstance(watcher, BarWatcher) and owner is not None:
+                watcher.owner = owner
+                watcher.install()
+
+    def detach(self) -> None:
+        """Restore everything that it is attached to. The stats of the latest run remain."""
+        for part in list(self._installed):
+            part.remove()
+        self._installed.clear()
+        self.generations.end()
+
+    def set_step(self, index: int, total: int) -> None:
+        """Say which of `total` steps comes next, in a loop of your own. Index 0 starts a new run."""
+        self.generations.set_step(*checked_step(index, total))
+
+    def stats(self) -> Stats:
+        """What the latest run did, or the current one has done so far. Waits for the device.
+
+        Where threads share the processor, each gets the stats of its own run.
+        """
+        return self.generations.stats()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.config.changes()})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.config.to_document()
+
+    def __setstate__(self, document: dict[str, Any]) -> None:
+        SparseAttnProcessor.__init__(self, SparseConfig.from_dict(document))
+
+    def _attach(self, target: Any) -> list[Attachment | BarWatcher]:
         models = denoisers(target)
         if not models:
             raise ValueError(
@@ -55,41 +105,19 @@ class SparseAttnProcessor:
                 "loaded, or the transformer itself; UNet pipelines are not supported"
             )
         backends.check_installed(self.config.backend)
-        attachments = [Attachment(model, self._clock) for model in models]
+        is_pipeline = not isinstance(target, nn.Module) and hasattr(target, "progress_bar")
+        attachments = [Attachment(model, self.generations, is_pipeline) for model in models]
         for attachment in attachments:
-            attachment.install()
-            self._installed.add(attachment)
-        if not isinstance(target, nn.Module) and hasattr(target, "progress_bar"):
-            self._installed.add(BarWatcher(target, self._clock, warn_if_unattached))
+            attachment.prepare()
+        parts: list[Attachment | BarWatcher] = [*attachments]
+        if is_pipeline:
+            parts.append(BarWatcher(target, self.generations, warn_if_unattached, None))
+        for part in parts:
+            part.install()
+            self._installed.add(part)
         layers = sum(len(attachment.layers) for attachment in attachments)
         logger.info("sparsity %g on %d layers of %s", self.config.sparsity, layers, type(target).__name__)
-
-    def detach(self) -> None:
-        """Restore everything that it is attached to. The stats of the latest run remain."""
-        for part in list(self._installed):
-            part.remove()
-        self._installed.clear()
-        self._clock.end(self._clock.run)
-
-    def set_step(self, index: int, total: int) -> None:
-        """Say which of `total` steps comes next, in a loop of your own. Index 0 starts a new run."""
-        whole = all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in (index, total))
-        if not whole or not 0 <= index < total:
-            raise ValueError(
-                f"set_step({index!r}, {total!r}): pass the step's number, counted from 0, and the number of steps, "
-                "as integers with 0 <= index < total"
-            )
-        self._clock.set_step(int(index), int(total))
-
-    def stats(self) -> Stats:
-        """What the latest run did, or the current one has done so far. Waits for the device."""
-        return self._clock.tally.summary(self.config.sparsity)
-
-    def __repr__(self) -> str:
-        defaults = SparseConfig().to_dict()
-        settings = self.config.to_dict().items()
-        shown = (f"{name}={value!r}" for name, value in settings if name == "sparsity" or value != defaults[name])
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return parts
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

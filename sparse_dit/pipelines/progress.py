@@ -5,149 +5,214 @@ their index in different ways or not at all, and timestep values depend on the s
 """
 
 import inspect
+import math
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from sparse_dit.pipelines.run import Clock, Run
+_LOOP = "_sparse_dit_loop"
+_NOTES = "_sparse_dit_notes"
 
-_FOLLOWERS = "_sparse_dit_followers"
+
+class Loop:
+    """The denoising loop under one progress bar. Its updates are counted here, as a disabled tqdm counts none."""
+
+    def __init__(self, pipe: Any, total: int, done: int = 0, watcher: "BarWatcher | None" = None) -> None:
+        self.total, self.done, self.watcher = total, done, watcher
+        self.branches = _branches(pipe)
+        """How many guidance branches the pipeline runs, if it is one of diffusers' own."""
+        self.per_batch: int | None = None
+        """The samples that its batch cycles through, where that is known."""
+        self.hands_over = getattr(getattr(pipe, "config", None), "boundary_ratio", None) is not None
+        """Its second transformer takes over from the first, which does not run again."""
+        self.is_scope = False
+        """Entered by `with` or iterated, so that whatever runs until it ends runs inside it."""
+        self.is_open = True
+        self.chunk_steps: int | None = None
+        self.followers: dict[Any, Any] = {}
+        self.on_end: list[Callable[[], None]] = []
+        _watched.loops = [loop for loop in _watched.loops if getattr(loop(), "is_open", False)] + [weakref.ref(self)]
+
+    def position(self) -> tuple[int, int, int]:
+        """The chunk, the step within it, and the steps that it has."""
+        steps = self.chunk_steps or self.total
+        chunk, index = divmod(min(self.done, self.total - 1), steps)
+        return chunk, index, steps
+
+    def end(self) -> None:
+        endings, self.on_end, self.followers, self.is_open = self.on_end, [], {}, False
+        for ending in endings:
+            ending()
+
+
+class _Watched(threading.local):
+    def __init__(self) -> None:
+        self.loops: list[weakref.ref[Loop]] = []
+        """This thread's, oldest first. Weak, so that a bar that is dropped without being closed goes away."""
+
+
+_watched = _Watched()
+
+
+def current_loop() -> Loop | None:
+    """The innermost denoising loop that the caller is in."""
+    calling = _loop_of_calling_pipeline()
+    loops = [loop for reference in _watched.loops if (loop := reference()) is not None and loop.is_open]
+    enclosing = [loop for loop in loops if loop.is_scope or loop is calling]
+    # A bar that the user opened and updates by hand counts too, unless it is only held by a failed call's traceback.
+    enclosing = enclosing or [loop for loop in loops if loop.chunk_steps is None]
+    return enclosing[-1] if enclosing else None
+
+
+def notes_of_pipeline_call() -> dict[Any, Any]:
+    """A dict that lasts as long as the nearest pipeline call among the callers."""
+    for frame in _callers():
+        if frame.f_code.co_name == "__call__" and _is_pipeline(frame.f_locals.get("self")):
+            return frame.f_locals.setdefault(_NOTES, {})
+    return {}
 
 
 class BarWatcher:
-    """Stands in for one pipeline's `progress_bar` method, and starts a run with each bar."""
+    """Takes the place of one pipeline's `progress_bar` method, and starts a loop with each bar."""
 
-    def __init__(self, pipe: Any, clock: Clock, on_start: Callable[[Any, Clock], None]) -> None:
-        previous = vars(pipe).get("progress_bar")
+    def __init__(self, pipe: Any, owner: Any, on_start: Callable[[Any, Any], None], overridden: Any) -> None:
+        self.pipe, self.owner, self._on_start = pipe, owner, on_start
+        self.overridden = overridden
+        """What the pipeline instance had as its `progress_bar`, if anything."""
+
+    def install(self) -> None:
+        previous = vars(self.pipe).get("progress_bar")
         if isinstance(previous, BarWatcher):
             previous.remove()
-        self._pipe, self._on_start = pipe, on_start
-        self._clock: Clock | None = clock
-        self._overridden = vars(pipe).get("progress_bar")
-        pipe.progress_bar = self
+        self.overridden, self.pipe.progress_bar = vars(self.pipe).get("progress_bar"), self
 
     def __call__(self, iterable: Any = None, total: int | None = None, **options: Any) -> Any:
         given = {name: value for name, value in (("iterable", iterable), ("total", total)) if value is not None}
-        method = self._overridden or type(self._pipe).progress_bar.__get__(self._pipe)
+        method = self.overridden or type(self.pipe).progress_bar.__get__(self.pipe)
         bar = method(**given, **options)
         steps = len(iterable) if hasattr(iterable, "__len__") else total
-        if not steps or self._clock is None:
+        if not steps or self.owner is None:
             return bar
-        self._on_start(self._pipe, self._clock)
-        run = self._clock.begin(steps, branches=_branches(self._pipe))
-        run.watched = True
-        return _Bar(bar, _Steps(self._clock, run))
+        self._on_start(self.pipe, self.owner)
+        return ObservedBar(bar, Loop(self.pipe, steps, watcher=self))
+
+    @property
+    def is_installed(self) -> bool:
+        return self.owner is not None
 
     def remove(self) -> None:
         # If someone has wrapped us in turn, we stay in their chain and pass bars through.
-        self._clock = None
-        if vars(self._pipe).get("progress_bar") is not self:
+        self.owner = None
+        if vars(self.pipe).get("progress_bar") is not self:
             return
-        if self._overridden is None:
-            del self._pipe.progress_bar
+        if self.overridden is None:
+            del self.pipe.progress_bar
         else:
-            self._pipe.progress_bar = self._overridden
+            self.pipe.progress_bar = self.overridden
 
 
-class _Steps:
-    """Moves a run along. The updates are counted here, because a disabled tqdm does not count them."""
+class ObservedBar:
+    """A progress bar that also moves a loop along, however the pipeline uses it."""
 
-    def __init__(self, clock: Clock, run: Run) -> None:
-        self._clock, self._run, self._done = clock, run, run.index
-
-    def advance(self, steps: int) -> None:
-        self._done += steps
-        if not self._run.by_hand:
-            self._run.seek(self._done)
-
-    def end(self) -> None:
-        self._clock.end(self._run)
-
-
-class _Bar:
-    """A progress bar that also moves a run along, however the pipeline uses it."""
-
-    def __init__(self, bar: Any, steps: _Steps) -> None:
+    def __init__(self, bar: Any, loop: Loop) -> None:
         self._bar = self._entered = bar
-        self._steps = steps
+        self._sparse_dit_loop = loop
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._entered, name)
 
-    def __enter__(self) -> "_Bar":
+    def __enter__(self) -> "ObservedBar":
         self._entered = self._bar.__enter__()
+        self._sparse_dit_loop.is_scope = True
         return self
 
     def __exit__(self, *error: object) -> Any:
-        self._steps.end()
+        self._sparse_dit_loop.end()
         return self._bar.__exit__(*error)
 
     def __len__(self) -> int:
         return len(self._bar)
 
     def __iter__(self) -> Iterator[Any]:
+        self._sparse_dit_loop.is_scope = True
         try:
             for item in self._bar:
                 yield item
-                self._steps.advance(1)
+                self._sparse_dit_loop.done += 1
         finally:
-            self._steps.end()
+            self._sparse_dit_loop.end()
 
     def update(self, n: int = 1) -> Any:
-        self._steps.advance(n)
+        self._sparse_dit_loop.done += n
         return self._entered.update(n)
 
     def close(self) -> None:
-        self._steps.end()
+        self._sparse_dit_loop.end()
         self._entered.close()
 
 
-def join_calling_pipeline(clock: Clock) -> None:
-    """Follow the bar of the pipeline that is calling the transformer, if no `BarWatcher` has announced it.
+def _loop_of_calling_pipeline() -> Loop | None:
+    """The loop of the nearest caller that is a method of a pipeline or a block, with a bar in `progress_bar`."""
+    for frame in _callers():
+        code = frame.f_code
+        if "progress_bar" not in code.co_varnames and "progress_bar" not in code.co_cellvars:
+            continue
+        variables = frame.f_locals
+        pipe: Any = variables.get("self")
+        bar: Any = variables.get("progress_bar")
+        if not _is_pipeline(pipe):
+            continue
+        loop = getattr(bar, _LOOP, None)
+        if loop is None and getattr(bar, "total", None) and hasattr(bar, "n"):
+            # A second transformer with a processor of its own first runs midway, where only `i` tells the step.
+            counter = variables.get("i") if _is_stock(frame.f_globals.get("__name__", "")) else None
+            loop = _follow_unwatched(pipe, bar, bar.n or (counter if isinstance(counter, int) else 0))
+        if loop is not None:
+            loop.chunk_steps = loop.chunk_steps or _chunk_steps(pipe, loop.total)
+            return loop
+    return None
 
-    That is a pipeline which shares the transformer (`from_pipe`), or a modular one, whose bar belongs to a loop block.
-    """
-    frame = None if clock.run.watched else _denoising_loop()
-    if frame is None:
-        return
-    variables = frame.f_locals
-    bar = variables["progress_bar"]
-    if isinstance(bar, _Bar):
-        bar = bar._entered
-    followers = vars(bar).setdefault(_FOLLOWERS, [])
-    if clock in followers:
-        return
-    followers.append(clock)
-    if clock.run.by_hand and clock.run.passes == 0:
-        return
-    # A second transformer with a processor of its own first runs midway, where only the loop's counter tells the step.
-    counter = variables.get("i") if _is_stock(frame.f_globals.get("__name__", "")) else None
-    index = bar.n or (counter if isinstance(counter, int) else 0)
-    steps = _Steps(clock, clock.begin(bar.total, min(index, bar.total - 1), _branches(variables["self"])))
-    update, close = bar.update, bar.close
+
+def _follow_unwatched(pipe: Any, bar: Any, done: int) -> Loop:
+    """For a pipeline that only shares the transformer (`from_pipe`), or a modular one, whose bar is a block's."""
+    loop, update, close = Loop(pipe, bar.total, done), bar.update, bar.close
 
     def update_and_advance(n: int = 1) -> Any:
-        steps.advance(n)
+        loop.done += n
         return update(n)
 
     def close_and_end() -> None:
-        steps.end()
+        loop.end()
         close()
 
     bar.update, bar.close = update_and_advance, close_and_end
+    setattr(bar, _LOOP, loop)
+    return loop
 
 
-def _denoising_loop() -> FrameType | None:
-    """The nearest caller that is a method of a pipeline or a block, with an open bar in `progress_bar`."""
+def _chunk_steps(pipe: Any, total: int) -> int:
+    """The steps of one chunk or tile. A bar that is a whole multiple of the schedule covers several."""
+    scheduler = getattr(pipe, "scheduler", None)
+    timesteps = getattr(scheduler, "timesteps", None)
+    # Under diffusion forcing each frame follows the schedule at its own delay, so one chunk takes more steps.
+    if timesteps is None or len(timesteps) == 0 or hasattr(pipe, "generate_timestep_matrix"):
+        return total
+    steps = math.ceil(len(timesteps) / getattr(scheduler, "order", 1))
+    return steps if total % steps == 0 else total
+
+
+def _callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
+    frame = frame and frame.f_back
     while frame is not None:
-        code = frame.f_code
-        if "progress_bar" in code.co_varnames or "progress_bar" in code.co_cellvars:
-            owner, bar = frame.f_locals.get("self"), frame.f_locals.get("progress_bar")
-            if hasattr(owner, "set_progress_bar_config") and getattr(bar, "total", None) and hasattr(bar, "n"):
-                return frame
+        yield frame
         frame = frame.f_back
-    return None
+
+
+def _is_pipeline(owner: object) -> bool:
+    return hasattr(owner, "set_progress_bar_config")
 
 
 def _branches(pipe: Any) -> int | None:

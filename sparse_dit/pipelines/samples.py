@@ -4,14 +4,13 @@ Branches denoise the same latents under different prompts, so rows are compared 
 Conditioning channels come later, and may be equal across samples or differ across branches.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sparse_dit.core.layout import Grid
-from sparse_dit.methods.slot import Slot
 
 # Some pipelines noise the condition frames afresh for each branch, so only the other frames are equal.
 _EQUAL_SHARE_IN_A_PIPELINE = 0.25
@@ -21,13 +20,12 @@ _CLEARLY_NEARER = 0.5
 
 @dataclass
 class Sample:
+    number: int
     grid: Grid
     position: int | None
     """Its place in the pipeline's batch, where that is known."""
     latents: Tensor
     step: int
-    slots: defaultdict[str, Slot] = field(default_factory=lambda: defaultdict(Slot))
-    """Its token order in each layer."""
 
 
 class Samples:
@@ -35,15 +33,18 @@ class Samples:
 
     def __init__(self) -> None:
         self._known: list[Sample] = []
+        self._next_number = itertools.count()
+
+    @property
+    def numbers(self) -> set[int]:
+        """The samples seen in this step or the one before."""
+        return {sample.number for sample in self._known}
 
     def clear(self) -> None:
-        # An interrupted pass, or its traceback, may still hold the samples.
-        for sample in self._known:
-            sample.slots.clear()
         self._known = []
 
-    def identify(self, latents: Tensor, grid: Grid, step: int, per_batch: int | None) -> list[Sample]:
-        """The sample of each row of `latents`, [batch, values]. Waits for the device at most once.
+    def identify(self, latents: Tensor, grid: Grid, step: int, per_batch: int | None) -> list[int]:
+        """The sample's number for each row of `latents`, [batch, values]. Waits for the device at most once.
 
         `per_batch` is the number of samples that a pipeline's batch cycles through, or None in a user's own loop.
         """
@@ -59,12 +60,12 @@ class Samples:
                 known, row, position, step, comparison, found
             )
             if sample is None:
-                sample = Sample(grid, position, latents[row], step)
+                sample = Sample(next(self._next_number), grid, position, latents[row], step)
                 self._known.append(sample)
             elif sample.step != step:
                 sample.latents, sample.step = latents[row], step
             found.append(sample)
-        return found
+        return [sample.number for sample in found]
 
 
 class _Comparison:

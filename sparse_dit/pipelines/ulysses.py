@@ -1,4 +1,4 @@
-"""Reaches the whole sequence under diffusers' context parallelism.
+"""Reaches the whole sequence under context parallelism, diffusers' or cache-dit's.
 
 A processor sees only its rank's shard. The whole sequence, with a share of the heads, exists only at the SDPA call
 that the `native` back end makes between its two all-to-all exchanges.
@@ -8,12 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import AttentionBackendName, dispatch_attention_fn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
 """Takes query, key, value and mask as SDPA does. None leaves the call to SDPA."""
+
+PARALLEL_KEYWORDS = ("parallel_config", "cp_config")
+"""The dispatchers' names for the config: diffusers', then cache-dit's. A processor keeps it with a leading `_`."""
 
 
 def ranks(parallel_config: Any) -> int:
@@ -30,57 +32,70 @@ def ranks(parallel_config: Any) -> int:
     return context.ulysses_degree
 
 
+def ranks_of(model: nn.Module, processor: object) -> int:
+    configs = [
+        vars(model).get("_parallel_config"),
+        *(getattr(processor, f"_{name}", None) for name in PARALLEL_KEYWORDS),
+    ]
+    return max(map(ranks, configs))
+
+
 def exchange(
+    dispatcher: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     scale: float | None,
-    parallel_config: Any,
-    text: int,
+    parallel: dict[str, Any],
     attend: Attend,
 ) -> Tensor:
-    """Run `attend` on the whole sequence in its natural order. Shards in and out are [batch, heads, tokens, head_dim].
-
-    `text` is the number of leading tokens that were sharded apart from the rest.
-    """
+    """Run `attend` on the whole sequence. Shards in and out are [batch, heads, tokens, head_dim]."""
     shards = (x.transpose(1, 2) for x in (query, key, value))
-    with _AtSdpa(attend, text, ranks(parallel_config)):
-        output = dispatch_attention_fn(
-            *shards, attn_mask=mask, scale=scale, backend=AttentionBackendName.NATIVE, parallel_config=parallel_config
-        )
+    with _AtSdpa(attend):
+        output = dispatcher(*shards, attn_mask=mask, scale=scale, backend="native", **parallel)
     return output.transpose(1, 2)
 
 
+def in_natural_order(attend: Attend, leading: int, ranks: int) -> Attend:
+    """`attend` for a sequence whose first `leading` tokens were sharded apart from the rest.
+
+    The ranks' pieces then arrive interleaved: each rank's share of the leading tokens, then its share of the rest.
+    """
+
+    def shard_sizes(tokens: int) -> list[int]:
+        return [tokens // ranks + (rank < tokens % ranks) for rank in range(ranks)]
+
+    def attend_in_order(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
+        if not 0 < leading < query.shape[2]:
+            return attend(query, key, value, mask)
+        first, rest = shard_sizes(leading), shard_sizes(query.shape[2] - leading)
+        arrived = [size for pair in zip(first, rest, strict=True) for size in pair]
+
+        def restore(tensor: Tensor, dim: int) -> Tensor:
+            pieces = tensor.split(arrived, dim)
+            return torch.cat(pieces[::2] + pieces[1::2], dim)
+
+        output = attend(
+            restore(query, 2), restore(key, 2), restore(value, 2), None if mask is None else restore(mask, -1)
+        )
+        if output is None:
+            return None
+        pieces = output.split(first + rest, 2)
+        return torch.cat([piece for rank in range(ranks) for piece in pieces[rank::ranks]], 2)
+
+    return attend_in_order
+
+
 class _AtSdpa(TorchFunctionMode):
-    def __init__(self, attend: Attend, text: int, ranks: int) -> None:
+    def __init__(self, attend: Attend) -> None:
         super().__init__()
-        self._attend, self._text, self._ranks = attend, text, ranks
+        self._attend = attend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not torch.nn.functional.scaled_dot_product_attention:
             return func(*args, **kwargs)
         given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
-        output = self._in_order(given["query"], given["key"], given["value"], given.get("attn_mask"))
+        output = self._attend(given["query"], given["key"], given["value"], given.get("attn_mask"))
         return func(*args, **kwargs) if output is None else output
-
-    def _in_order(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
-        if self._text == 0:
-            return self._attend(query, key, value, mask)
-        text, image = self._shard_sizes(self._text), self._shard_sizes(query.shape[2] - self._text)
-        arrived = [size for pair in zip(text, image, strict=True) for size in pair]
-
-        def restore(tensor: Tensor, dim: int) -> Tensor:
-            pieces = tensor.split(arrived, dim)
-            return torch.cat(pieces[::2] + pieces[1::2], dim)
-
-        mask = None if mask is None else restore(mask, -1)
-        output = self._attend(restore(query, 2), restore(key, 2), restore(value, 2), mask)
-        if output is None:
-            return None
-        pieces = output.split(text + image, 2)
-        return torch.cat([piece for rank in range(self._ranks) for piece in pieces[rank :: self._ranks]], 2)
-
-    def _shard_sizes(self, tokens: int) -> list[int]:
-        return [tokens // self._ranks + (rank < tokens % self._ranks) for rank in range(self._ranks)]

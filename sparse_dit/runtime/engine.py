@@ -1,7 +1,5 @@
 """One call from end to end: each sample goes through a method, or through dense attention."""
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,9 +33,9 @@ def attend(
     config: SparseConfig,
     route: Route,
     scale: float | None = None,
-    orders: Sequence[Slot] | None = None,
+    slots: Sequence[Slot] | None = None,
 ) -> Result:
-    """Sparse attention over [batch, heads, tokens, head_dim], with a layout and an order slot for each sample.
+    """Sparse attention over [batch, heads, tokens, head_dim], with a layout and a slot for each sample.
 
     Padded queries give zeros. Samples go one at a time, so that none depends on its neighbours.
     """
@@ -48,11 +46,8 @@ def attend(
     kept: Tensor | int = 0
     total = 0
     with no_autocast(query):
-        for sample, layout in enumerate(layouts):
+        for sample, (layout, budget) in enumerate(zip(layouts, budgets(query, layouts, config, route), strict=True)):
             query_layout = _query_layout(query, layout)
-            budget = make_budget(layout, query_layout.packed_tokens, config, route.block_shape)
-            if budget.overdrawn and layout.grid is not None:
-                _warn_overdrawn(budget, config.sparsity)
             keys, values = repeat_heads(key[sample], heads), repeat_heads(value[sample], heads)
             call = Call(query[sample], keys, values, output[sample], query_layout, layout, budget, route.backend, scale)
             pairs = heads * budget.query_tokens * budget.key_tokens
@@ -63,8 +58,15 @@ def attend(
             elif route.method == "pooled":
                 kept = kept + attend_pooled(call, stages)
             else:
-                kept = kept + attend_clustered(call, stages, orders[sample] if orders else Slot())
+                kept = kept + attend_clustered(call, stages, slots[sample] if slots else Slot())
     return Result(output, kept, total)
+
+
+def budgets(query: Tensor, layouts: Sequence[Layout], config: SparseConfig, route: Route) -> list[Budget]:
+    """One for each sample."""
+    return [
+        make_budget(layout, _query_layout(query, layout).packed_tokens, config, route.block_shape) for layout in layouts
+    ]
 
 
 def attend_dense(
@@ -103,12 +105,10 @@ def _new_output(query: Tensor, layouts: Sequence[Layout]) -> Tensor:
     return output.transpose(1, 2)
 
 
-@functools.lru_cache(maxsize=64)
-def _warn_overdrawn(budget: Budget, sparsity: float) -> None:
+def overdrawn_warning(budget: Budget, sparsity: float) -> str:
     achieved = 1 - budget.kept_pairs / (budget.query_tokens * budget.key_tokens)
-    warnings.warn(
+    return (
         f"the pinned blocks alone exceed the budget of sparsity={sparsity}, so the sparsity achieved is "
         f"{achieved:.2f} and no block is left to choose, which can spoil the clip. Lower sparsity, sink_frames, "
-        "recent_frames or block_shape, or turn off dense_frame_rows",
-        stacklevel=2,
+        "recent_frames or block_shape, or turn off dense_frame_rows"
     )

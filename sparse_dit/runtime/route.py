@@ -18,9 +18,11 @@ class Route(NamedTuple):
     block_shape: BlockShape
     min_tokens: int
     notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, the method became `pooled`, or 8 bits are not used."""
+    """Why `auto` passed over other back ends, or the method became `pooled`."""
     dense_reason: str | None = None
     """Set where no sparse back end would beat dense attention. Every call then runs dense, for this reason."""
+    precision_note: str | None = None
+    """Why 8 bits were asked for and are not used."""
 
 
 def skips_blocks(config: SparseConfig) -> bool:
@@ -39,4 +41,6 @@ def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route
     if min_tokens is None:
         min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
     dense_reason = backends.slower_than_dense(config.backend, backend, query)
-    return Route(backend, method, config.block_shape or backend.block_shape, min_tokens, notes, dense_reason)
+    backend, precision_note = backends.at_precision(backend, query, config.precision)
+    block_shape = config.block_shape or backend.block_shape
+    return Route(backend, method, block_shape, min_tokens, notes, dense_reason, precision_note)

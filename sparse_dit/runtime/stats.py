@@ -26,7 +26,11 @@ class Stats:
     """What ran the sparse calls; None if there were none. The same goes for `method`."""
     method: str | None
     notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, or the method is not the usual one."""
+    """Why `auto` passed over other back ends, or the method or the precision is not the usual one."""
+    run_sparsity: float = 0.0
+    """Share of the whole run's token pairs not computed exactly, dense calls included."""
+    precision: str = "native"
+    """What attention was computed in: "8bit" if any call was."""
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, in types that JSON can hold."""
@@ -38,6 +42,8 @@ class Stats:
             ("method", self.method or "-"),
             ("requested sparsity", f"{self.requested_sparsity:.3f}"),
             ("achieved sparsity", f"{self.achieved_sparsity:.3f}" if self.sparse_calls else "-"),
+            ("run sparsity", f"{self.run_sparsity:.3f}"),
+            ("precision", self.precision),
             ("sparse calls", str(self.sparse_calls)),
             ("dense calls", str(self.dense_calls)),
             *(("", f"{count}: {reason}") for reason, count in self.dense_reasons.items()),
@@ -51,28 +57,61 @@ class Tally:
     """The running counts. Those that the device computes stay there until `summary` reads them."""
 
     def __init__(self) -> None:
-        self.sparse_calls = 0
+        self.calls = self.sparse_calls = 0
         self.dense_reasons: Counter[str] = Counter()
+        self.precision = "native"
         self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
-        self._routes: dict[tuple[str, str, tuple[str, ...]], None] = {}
+        self._routes: dict[tuple[str, str], None] = {}
+        self._notes: dict[str, None] = {}
+        # These weigh the calls against one another. They count padding too, which a dense call never reads.
+        self._sparse_size = self._dense_size = self._calls_of_unknown_size = 0
 
-    def add_work(self, route: Route, result: Result) -> None:
+    def add_sparse(self, route: Route, result: Result, size: int, counted: bool) -> None:
         # A model split over several cards has a count on each.
         device = result.kept_pairs.device if isinstance(result.kept_pairs, Tensor) else None
         self._kept_pairs[device] = self._kept_pairs.get(device, 0) + result.kept_pairs
         self._total_pairs += result.total_pairs
-        self._routes[route.backend.name, route.method, route.notes] = None
+        self._sparse_size += size
+        self.calls += counted
+        self.sparse_calls += counted
+        self.precision = route.backend.precision
+        self._routes[route.backend.name, route.method] = None
+        self._notes |= dict.fromkeys(route.notes)
+
+    def add_dense(self, reason: str, size: int | None, counted: bool = True) -> None:
+        self._dense_size += size or 0
+        if counted:
+            self.calls += 1
+            self.dense_reasons[reason] += 1
+            self._calls_of_unknown_size += size is None
+
+    def add_note(self, note: str) -> None:
+        self._notes[note] = None
+
+    def sparsity_known_on_host(self) -> float | None:
+        """The sparsity achieved, or None if reading it would wait for the device."""
+        return self._achieved() if set(self._kept_pairs) == {None} else None
 
     def summary(self, requested_sparsity: float) -> Stats:
-        kept = sum(int(pairs) for pairs in self._kept_pairs.values())
+        achieved, sparse_share = self._achieved(), 0.0
+        if self.sparse_calls:
+            # A call of unknown size is taken to be as large as the others' mean.
+            size = (self._sparse_size + self._dense_size) * self.calls / (self.calls - self._calls_of_unknown_size)
+            sparse_share = self._sparse_size / size
         return Stats(
             sparse_calls=self.sparse_calls,
             dense_calls=self.dense_reasons.total(),
             dense_reasons=dict(self.dense_reasons),
             requested_sparsity=requested_sparsity,
-            achieved_sparsity=1 - kept / self._total_pairs if self._total_pairs else 0.0,
-            backend=", ".join(dict.fromkeys(backend for backend, _, _ in self._routes)) or None,
-            method=", ".join(dict.fromkeys(method for _, method, _ in self._routes)) or None,
-            notes=tuple(dict.fromkeys(note for _, _, notes in self._routes for note in notes)),
+            achieved_sparsity=achieved,
+            backend=", ".join(dict.fromkeys(backend for backend, _ in self._routes)) or None,
+            method=", ".join(dict.fromkeys(method for _, method in self._routes)) or None,
+            notes=tuple(self._notes),
+            run_sparsity=achieved * sparse_share,
+            precision=self.precision,
         )
+
+    def _achieved(self) -> float:
+        kept = sum(int(pairs) for pairs in self._kept_pairs.values())
+        return 1 - kept / self._total_pairs if self._total_pairs else 0.0

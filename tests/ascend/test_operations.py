@@ -71,7 +71,7 @@ def audit(layout, calls=1, **settings):
     with Audit() as seen:
         for call in range(calls):
             slot.stale = call == 2
-            engine.attend(query, key, key, [layout], config, resolve(query, config), orders=[slot])
+            engine.attend(query, key, key, [layout], config, resolve(query, config), slots=[slot])
     return seen
 
 

@@ -43,10 +43,10 @@ def check_against_reference(monkeypatch, family, device, backend, method):
     """Rounding in bf16 hides much in the latents, so the sparse call is also compared on its own inputs and order."""
     attend, pairs = engine.attend, []
 
-    def attend_twice(query, key, value, layouts, config, route, scale=None, orders=None):
-        result = attend(query, key, value, layouts, config, route, scale, orders)
+    def attend_twice(query, key, value, layouts, config, route, scale=None, slots=None):
+        result = attend(query, key, value, layouts, config, route, scale, slots)
         route = route._replace(backend=backends.load("reference"))
-        expected = attend(query.float(), key.float(), value.float(), layouts, config, route, scale, orders)
+        expected = attend(query.float(), key.float(), value.float(), layouts, config, route, scale, slots)
         pairs.append((result.output, expected.output.cpu()))
         return result
 

@@ -9,9 +9,9 @@ def sparse_calls(monkeypatch):
     """Every sparse call made during the test."""
     calls, attend = [], engine.attend
 
-    def record(query, key, value, layouts, config, route, scale=None, orders=None):
-        result = attend(query, key, value, layouts, config, route, scale, orders)
-        calls.append(SparseCall(query, key, value, list(layouts), orders, result.output))
+    def record(query, key, value, layouts, config, route, scale=None, slots=None):
+        result = attend(query, key, value, layouts, config, route, scale, slots)
+        calls.append(SparseCall(query, key, value, list(layouts), slots, result.output))
         return result
 
     monkeypatch.setattr(engine, "attend", record)

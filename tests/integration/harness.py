@@ -89,5 +89,5 @@ class SparseCall(NamedTuple):
     key: torch.Tensor
     value: torch.Tensor
     layouts: list[Layout]
-    orders: list | None
+    slots: list | None
     output: torch.Tensor

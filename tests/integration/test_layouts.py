@@ -1,6 +1,7 @@
 """Each family's token layout, checked against where the model itself puts a changed latent."""
 
 import math
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -197,19 +198,22 @@ def test_qwen_edit_references_follow_the_grid():
     assert geometry.qwen_image(None, arguments) == Geometry((1, 4, 6), 7, 9)
 
 
-@pytest.mark.parametrize("condition_times", [[], [0], [2], [1, 2]])
+@pytest.mark.parametrize("condition_times", [[], [0], [2], [1, 2], [0, 1, 2]])
 def test_ltx_condition_frames_precede_the_grid(condition_times):
     both = coordinates([*condition_times, 0, 1, 2], 4, 6)
-    arguments = packed(len(both), video_coords=both.T[None], num_frames=1, height=1, width=1)
+    arguments = packed(len(both), video_coords=both.T[None])
     assert geometry.ltx(None, arguments) == Geometry((3, 4, 6), before=24 * len(condition_times))
+
+
+def ltx_vae():
+    widths = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4}
+    depths = {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5}
+    return diffusers.AutoencoderKLLTXVideo(latent_channels=8, **widths, **depths)
 
 
 def test_the_ltx_condition_pipeline_keeps_its_extra_frame_exact(sparse_calls):
     pipe, kwargs = build("ltx")
-    widths = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4}
-    depths = {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5}
-    vae = diffusers.AutoencoderKLLTXVideo(latent_channels=8, **widths, **depths)
-    pipe = diffusers.LTXConditionPipeline(**pipe.components | {"vae": vae})
+    pipe = diffusers.LTXConditionPipeline(**pipe.components | {"vae": ltx_vae()})
     attach(pipe)
     run(pipe, kwargs, num_inference_steps=2, image=[Image.new("RGB", (512, 384))], frame_index=[16])
     assert [call.layouts for call in sparse_calls] == [[Layout(1920, (9, 12, 16), video_start=192)] * 2]
@@ -232,3 +236,36 @@ def test_vace_without_references_is_all_video():
     pipe, kwargs = build("wan_vace")
     arguments = first_pass(pipe, kwargs | {"reference_images": None})
     assert geometry.wan_vace(pipe.transformer.config, arguments) == Geometry((5, 12, 12))
+
+
+@pytest.mark.parametrize("extra_times", [[-1], [0, 1], [0, 1, 2], [0, 1, -1]])
+def test_ltxs_long_video_pipeline_puts_its_extra_frames_behind_the_window(extra_times):
+    both = coordinates([0, 1, 2, *extra_times], 4, 6)
+    arguments = packed(len(both), video_coords=both.T[None], num_frames=1, height=1, width=1)
+    assert geometry.ltx(None, arguments) == Geometry((3, 4, 6), after=24 * len(extra_times))
+
+
+def test_the_ltx_long_video_pipeline_is_sparse_in_every_window(sparse_calls):
+    base, kwargs = build("ltx")
+    if not hasattr(diffusers, "LTXI2VLongMultiPromptPipeline"):
+        pytest.skip("needs a later diffusers")
+    pipe = diffusers.LTXI2VLongMultiPromptPipeline(**base.components | {"vae": ltx_vae()})
+    pipe.set_progress_bar_config(disable=True)
+    pipe.encode_prompt = lambda **_: (kwargs["prompt_embeds"], kwargs["prompt_attention_mask"], None, None)
+    processor = attach(pipe)
+    pipe(prompt="a", height=384, width=512, num_frames=129, num_inference_steps=3, output_type="latent")
+    layouts = [call.layouts[0] for call in sparse_calls]
+    assert [(layout.video_start, layout.tokens > layout.video_tokens) for layout in layouts] == [(0, False), (0, True)]
+    assert processor.stats().sparse_calls == 2
+
+
+def test_qwens_layers_are_frames_of_one_grid():
+    arguments = packed(3 * 24 + 24, img_shapes=[[(1, 4, 6)] * 4])
+    assert geometry.qwen_image(SimpleNamespace(use_layer3d_rope=True), arguments) == Geometry((3, 4, 6), 7, 24)
+    assert geometry.qwen_image(SimpleNamespace(use_layer3d_rope=False), arguments) == Geometry((1, 4, 6), 7, 72)
+
+
+def test_visualclozes_rows_are_all_image():
+    alike, unlike = coordinates([1, 2], 4, 6), torch.cat([coordinates([1], 4, 6), coordinates([2], 3, 5)])
+    assert geometry.flux(None, packed(48, img_ids=alike)) == Geometry((2, 4, 6), 7)
+    assert geometry.flux(None, packed(39, img_ids=unlike)) == Geometry((1, 1, 39), 7)

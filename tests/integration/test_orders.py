@@ -21,7 +21,7 @@ def numbered(groups):
 
 
 def sharing(calls):
-    return numbered(call.orders for call in calls)
+    return numbered(call.slots for call in calls)
 
 
 def two_prompts(kwargs):
@@ -65,7 +65,7 @@ def live_orders(monkeypatch):
 def test_branches_share_an_order_and_samples_do_not_even_from_one_seed(name, step, sparse_calls):
     pipe, kwargs = build(name)
     attach(pipe, dense_steps=0)
-    run(pipe, two_prompts(kwargs), generator=generators(0, 0), num_inference_steps=2, height=64, width=64)
+    run(pipe, two_prompts(kwargs), generator=generators(0, 0), num_inference_steps=2)
     assert sharing(sparse_calls) == 2 * step
 
 
@@ -131,7 +131,7 @@ def test_a_pipelines_branches_may_differ_in_condition_frames_but_its_tiles_are_s
     renoised = torch.cat([latents[1, :, :30], latents[0, :, 30:]], dim=1)
     samples = Samples()
     found = [samples.identify(rows, (9, 2, 5), step=0, per_batch=1) for rows in (latents[0], renoised, latents[1])]
-    assert numbered(found) == [[0], [0], [1]]
+    assert found == [[0], [0], [1]]
 
 
 def test_one_transformers_orders_at_a_time_and_none_after_the_run(live_orders):

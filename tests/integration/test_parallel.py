@@ -1,4 +1,4 @@
-"""diffusers' context parallelism, on two gloo ranks."""
+"""Context parallelism, diffusers' and cache-dit's, on two gloo ranks."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from integration.harness import needs
-from sparse_dit.pipelines.ulysses import _AtSdpa
+from sparse_dit.pipelines.ulysses import in_natural_order
 
 HERE = Path(__file__).parent
 
@@ -23,8 +23,7 @@ def test_uneven_shards_are_put_in_order_and_back():
         seen.extend(tensor.flatten().tolist() for tensor in (query, key, value, mask))
         return value
 
-    with _AtSdpa(attend, text=7, ranks=3):
-        output = torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens, (arrived != 6)[None])
+    output = in_natural_order(attend, leading=7, ranks=3)(tokens, tokens, tokens, (arrived != 6)[None])
     assert seen == [list(range(18))] * 3 + [[token != 6 for token in range(18)]]
     assert torch.equal(output, tokens)
 
@@ -48,9 +47,11 @@ def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all("Use Ulysses" in message for message in results.pop("ring"))
-        assert {"wan", "flux"} <= set(results)
+        assert {"wan", "flux", "cache-dit, cogvideox", "cache-dit, hunyuan"} <= set(results)
         for case, result in results.items():
             torch.testing.assert_close(result["shared"], result["alone"], msg=lambda text, case=case: f"{case}: {text}")
             assert not torch.allclose(result["shared"], result["dense"], atol=1e-4), case
             alone, shared = result["stats"]
-            assert shared == alone | {"achieved_sparsity": pytest.approx(alone["achieved_sparsity"])}, case
+            assert shared == alone | {
+                name: pytest.approx(alone[name]) for name in ("achieved_sparsity", "run_sparsity")
+            }, case

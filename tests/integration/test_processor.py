@@ -13,6 +13,7 @@ from tiny_pipes import run
 from integration.harness import attach, bare_wan, build, make_processor, sparse_result
 from sparse_dit import SparseAttnProcessor, SparseConfig, backends
 from sparse_dit.backends.portable import PortableBackend
+from sparse_dit.config import make_config
 
 
 def fingerprint(pipe):
@@ -45,11 +46,6 @@ def test_bad_steps_are_refused(step):
         SparseAttnProcessor().set_step(*step)
 
 
-class Opaque:
-    def __call__(self, attn, hidden_states, *args):
-        return hidden_states
-
-
 def unknown_class(pipe):
     pipe.transformer_2 = torch.nn.Linear(1, 1)
 
@@ -58,17 +54,17 @@ def no_layers(pipe):
     pipe.transformer_2.blocks = torch.nn.ModuleList()
 
 
-def opaque_processor(pipe):
-    pipe.transformer_2.blocks[1].attn1.set_processor(Opaque())
+def function_for_processor(pipe):
+    pipe.transformer_2.blocks[1].attn1.set_processor(lambda attn, hidden_states, *args: hidden_states)
 
 
 @pytest.mark.parametrize("attached", [False, True])
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (unknown_class, "Linear.*WanTransformer3DModel"),
+        (unknown_class, r'register_model\(Linear, like="WanTransformer3DModel"\)'),
         (no_layers, r"no layer.*blocks\.\*\.attn1"),
-        (opaque_processor, r"blocks\.1\.attn1.*Opaque.*Restore"),
+        (function_for_processor, r"blocks\.1\.attn1.*function.*instance of a class"),
     ],
 )
 def test_a_failed_attach_leaves_the_pipeline_as_it_was(spoil, message, attached):
@@ -194,9 +190,13 @@ def test_stats_as_a_table_and_as_json(caplog):
         "backend": "torch",
         "method": "clustered",
         "notes": [],
+        "run_sparsity": pytest.approx((1 - (3 * 128 + 80) / 720) * 6 / 16),
+        "precision": "native",
     }
-    assert str(stats).splitlines()[3:7] == [
+    assert str(stats).splitlines()[3:9] == [
         "achieved sparsity   0.356",
+        "run sparsity        0.133",
+        "precision           native",
         "sparse calls        6",
         "dense calls         10",
         "                    4: dense step",
@@ -232,3 +232,68 @@ def test_a_back_end_with_its_own_dense_kernel_takes_the_dense_calls(monkeypatch)
     attach(pipe)
     torch.testing.assert_close(run(pipe, kwargs, num_inference_steps=1), stock)
     assert lengths == [720 + 17] * 2
+
+
+def test_attached_lasts_for_a_block_and_puts_back_what_was_there():
+    pipe, kwargs = build("hunyuan_video")
+    stock = run(pipe, kwargs)
+    before = fingerprint(pipe)
+    with pytest.raises(KeyError), make_processor().attached(pipe) as processor:
+        assert torch.equal(run(pipe, kwargs), sparse_result("hunyuan_video")[0])
+        raise KeyError
+    assert fingerprint(pipe) == before and processor.stats().sparse_calls == 3
+
+    outer = attach(pipe)
+    with make_processor(sparsity=0).attached(pipe):
+        assert torch.equal(run(pipe, kwargs), stock)
+    assert not torch.equal(run(pipe, kwargs), stock) and outer.stats() == processor.stats()
+    outer.detach()
+    assert fingerprint(pipe) == before
+
+
+def test_a_config_is_found_by_its_name():
+    assert SparseAttnProcessor("fast", sparsity=0.8).config == make_config("fast").replace(sparsity=0.8)
+
+
+@pytest.mark.parametrize(("layers", "sparse"), [([-1], [0]), ("0", [0, 1]), ("0-0", [1]), ([0, -1], [])])
+def test_dense_layers_as_a_list(layers, sparse):
+    model, call = bare_wan()
+    processor, seen = make_processor(dense_steps=0, dense_layers=layers), []
+    processor.generations.observer = lambda call: seen.append(call.place.layer)
+    processor.attach(model)
+    call()
+    assert seen == sparse
+
+
+def test_a_dense_layer_that_the_model_lacks_fails_at_attach():
+    with pytest.raises(ValueError, match="layers 0 to 1"):
+        attach(build("wan_t2v")[0], dense_layers=[0, 38])
+
+
+def test_a_call_that_skips_nothing_is_the_models_own_and_the_run_says_so():
+    pipe, kwargs = build("wan_t2v")
+    stock = run(pipe, kwargs)
+    processor = attach(pipe, sparsity=0.01)
+    with pytest.warns(UserWarning, match="no call of the run was sparse: the pins and the budget") as warned:
+        assert torch.equal(run(pipe, kwargs), stock) and torch.equal(run(pipe, kwargs), stock)
+    assert (len(warned), processor.stats().sparse_calls, processor.stats().run_sparsity) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"min_tokens": None}, "no call of the run was sparse: fewer than min_tokens"),
+        ({"sparsity": 0.9, "sink_frames": 3}, "the pinned blocks alone"),
+        ({"min_tokens": 10**6}, None),
+        ({"sparsity": 0}, None),
+        ({"dense_steps": "100%"}, None),
+        ({"dense_layers": 2}, None),
+        ({}, None),
+    ],
+)
+def test_a_run_that_falls_short_warns_once_unless_the_settings_ask_for_it(settings, warning, recwarn):
+    pipe, kwargs = build("wan_t2v")
+    attach(pipe, **settings)
+    run(pipe, kwargs, num_inference_steps=2)
+    ours = [str(each.message) for each in recwarn if "sparse_dit" in each.filename]
+    assert [warning in message for message in ours] == [True] * bool(warning)

@@ -12,7 +12,7 @@ from integration.harness import Stop, attach, bare_wan, build, make_processor, s
 
 pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
 
-TINY = {"height": 32, "width": 32}
+TINY = {"height": 128, "width": 128}
 
 
 def kinds(pipe, kwargs, processor, **overrides):
@@ -42,8 +42,8 @@ def test_a_share_counts_steps_not_timesteps(steps, dense, guidance):
 )
 def test_dense_steps_are_exact_under_each_form_of_guidance(name, passes):
     pipe, kwargs = build(name)
-    kwargs |= {"latents": kwargs["latents"][..., :4, :4]} if name == "wan_v2v" else {}
-    kwargs |= {} if name == "minimax_h3" else TINY
+    kwargs |= {"latents": kwargs["latents"][..., :16, :16]} if name == "wan_v2v" else {}
+    kwargs |= {} if name in ("minimax_h3", "ltx2") else TINY
     processor = attach(pipe, dense_last_steps=1)
     assert kinds(pipe, kwargs, processor) == "".join(kind * passes for kind in "dssd")
 
@@ -171,3 +171,41 @@ def test_calling_forward_directly_runs_dense_and_says_why():
     with pytest.warns(UserWarning, match=r"not its forward\(\)"):
         assert torch.equal(call(transformer=model.forward), stock)
     assert processor.stats().dense_reasons == {"the transformer's hooks did not run": 2}
+
+
+class Chunked(diffusers.WanPipeline):
+    """Denoises three chunks under one bar, as Cosmos 2.5 Transfer and LTX-2's temporal refiner do."""
+
+    def __call__(self, call, steps):
+        with self.progress_bar(total=3 * steps) as progress_bar:
+            for _ in range(3):
+                self.scheduler.set_timesteps(steps)
+                for _ in self.scheduler.timesteps:
+                    call(transformer=self.transformer)
+                    progress_bar.update()
+        return torch.zeros(1)
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_each_chunk_under_one_bar_starts_with_its_own_dense_steps(watched, sparse_calls):
+    pipe = Chunked(**build("wan_t2v")[0].components)
+    pipe.set_progress_bar_config(disable=True)
+    processor, steps = make_processor(dense_steps=2), []
+    processor.generations.observer = lambda call: steps.append(call.step)
+    processor.attach(pipe if watched else pipe.transformer)
+    pipe(bare_wan()[1], 4)
+    assert (steps, processor.stats().dense_reasons["dense step"]) == ([2, 3] * 3, 12)
+    assert len({id(call.slots[0]) for call in sparse_calls}) == 3
+
+
+def test_early_sparsity_takes_the_place_of_the_first_dense_steps_only():
+    pipe, kwargs = build("wan_t2v", small=False)
+    processor = attach(pipe, sparsity=0.6, early_sparsity=0.3, dense_steps=2, dense_last_steps=1, dense_layers=0)
+    achieved = []
+
+    def note(pipe, index, timestep, tensors):
+        achieved.append(processor.stats().achieved_sparsity)
+        return tensors
+
+    assert kinds(pipe, kwargs, processor, guidance_scale=1.0, callback_on_step_end=note) == "sssd"
+    assert achieved == pytest.approx([0.3, 0.3, 0.4, 0.4], abs=0.04)

@@ -14,15 +14,6 @@ from tiny_pipes import is_available, run
 
 from integration.harness import attach, build
 
-CASES = {
-    "wan": ("wan_t2v", "ours first"),
-    "wan, compiled": ("wan_t2v", "compiled"),
-    "flux": ("flux", "ours last"),
-    "flux2": ("flux2", "ours first"),
-    "minimax": ("minimax_h3", "ours first"),
-    "qwen": ("qwen_image", "ours first"),
-}
-
 
 def spread(model, **degrees):
     # diffusers divides the rank by the number of accelerators, which is 0 here.
@@ -30,15 +21,42 @@ def spread(model, **degrees):
         model.enable_parallelism(config=ContextParallelConfig(**degrees))
 
 
-def ulysses(name, set_up):
+def spread_by_diffusers(pipe):
+    spread(pipe.transformer, ulysses_degree=2)
+
+
+def spread_by_cache_dit(pipe):
+    import cache_dit
+
+    with mock.patch("torch.accelerator.device_count", return_value=1):
+        cache_dit.enable_cache(pipe, parallelism_config=cache_dit.ParallelismConfig(ulysses_size=2))
+
+
+CASES = {
+    "wan": ("wan_t2v", "ours first"),
+    "wan, compiled": ("wan_t2v", "compiled"),
+    "flux": ("flux", "ours last"),
+    "flux2": ("flux2", "ours first"),
+    "minimax": ("minimax_h3", "ours first"),
+    "qwen": ("qwen_image", "ours first"),
+    # These come last, because cache-dit patches diffusers' classes for good.
+    "cache-dit, cogvideox": ("cogvideox", "ours first", spread_by_cache_dit),
+    "cache-dit, cogvideox, ours last": ("cogvideox", "ours last", spread_by_cache_dit),
+    "cache-dit, hunyuan": ("hunyuan_video", "ours first", spread_by_cache_dit),
+    "cache-dit, wan": ("wan_t2v", "ours last", spread_by_cache_dit),
+    "cache-dit, qwen": ("qwen_image", "ours first", spread_by_cache_dit),
+}
+
+
+def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
     pipe, kwargs = build(name)
     kwargs["num_inference_steps"] = 2 + (name == "minimax_h3")
     dense = run(pipe, kwargs)
-    processor = attach(pipe)
+    processor = attach(pipe, budget="row")
     alone, alone_stats = run(pipe, kwargs), processor.stats().to_dict()
     if set_up == "ours last":
         processor.detach()
-    spread(pipe.transformer, ulysses_degree=2)
+    spread_pipeline(pipe)
     if set_up == "ours last":
         pipe.set_attn_processor(processor)
     if set_up == "compiled":
@@ -66,6 +84,7 @@ if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
+    refusals = [ring(True), ring(False)]
     results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
-    torch.save(results | {"ring": [ring(True), ring(False)]}, folder / f"{rank}.pt")
+    torch.save(results | {"ring": refusals}, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()

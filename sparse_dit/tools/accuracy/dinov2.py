@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparse_dit.api import sparse_attention
+from sparse_dit.api.functions import sparse_attention
 from sparse_dit.config import METHODS
 from sparse_dit.tools.measuring.baseline import Interceptor, SdpaCall
 

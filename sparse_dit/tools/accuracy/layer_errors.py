@@ -12,10 +12,7 @@ from torch import Tensor
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.packing import pack
-from sparse_dit.pipelines.attachment import denoisers
-from sparse_dit.pipelines.forward import Forward
-from sparse_dit.pipelines.layer import Layer, LayerCall
-from sparse_dit.pipelines.routing import LAYER_ATTRIBUTE
+from sparse_dit.runtime.run import SparseCall
 from sparse_dit.tools.measuring.runner import Runner
 
 _ROWS = 512
@@ -28,25 +25,12 @@ def measure_layers(runner: Runner, config: SparseConfig) -> list[dict[str, Any]]
     """
     squares: dict[tuple[int, str, int], Tensor] = defaultdict(lambda: torch.zeros(2))
 
-    def watch(layer: Layer, index: int) -> None:
-        attend = layer._attend_sparse
+    def compare(call: SparseCall) -> None:
+        for sample, layout in enumerate(call.layouts):
+            squares[call.place.layer, call.place.name, call.step] += _squares(call, sample, layout)
 
-        def attend_and_compare(forward: Forward, call: LayerCall) -> Tensor | None:
-            output = attend(forward, call)
-            layouts = forward.layouts(len(call.query), call.query.shape[2], call.mask)
-            # In place of layouts there may be a reason why the call ran dense after all.
-            if output is not None and not isinstance(layouts, str):
-                for sample, layout in enumerate(layouts):
-                    squares[index, layer.name, forward.run.index] += _squares(call, output, sample, layout)
-            return output
-
-        layer._attend_sparse = attend_and_compare  # type: ignore[method-assign]
-
-    with runner.sparse(config):
-        for model in denoisers(runner.pipe):
-            attached = (vars(module).get(LAYER_ATTRIBUTE) for module in model.modules())
-            for index, layer in enumerate(filter(None, attached)):
-                watch(layer, index)
+    with runner.sparse(config) as processor:
+        processor.generations.observer = compare
         runner.run(stop_after=runner.request.steps)
     return [
         {"layer": index, "name": name, "step": step, "error": float((error / exact.clamp_min(1e-30)).sqrt())}
@@ -54,8 +38,9 @@ def measure_layers(runner: Runner, config: SparseConfig) -> list[dict[str, Any]]
     ]
 
 
-def _squares(call: LayerCall, output: Tensor, sample: int, layout: Layout) -> Tensor:
+def _squares(call: SparseCall, sample: int, layout: Layout) -> Tensor:
     """The summed squares of one sample's error, and of its exact output."""
+    output = call.output
     # Random rows: evenly spaced ones could all fall in one column of the picture.
     rows = torch.randperm(layout.video_tokens, generator=torch.Generator().manual_seed(0))[:_ROWS]
     rows = (rows + layout.video_start).to(output.device)

@@ -169,7 +169,7 @@ class _Bench:
         for method in METHODS if backend.has_lse else ("pooled",):
             config = SparseConfig(sparsity=SPARSITY, method=method, block_shape=block_shape, backend=backend.name)
             arguments = [Layout(workload.tokens)], config, resolve(query, config)
-            call = partial(engine.attend, query, key, value, *arguments, orders=[Slot()])
+            call = partial(engine.attend, query, key, value, *arguments, slots=[Slot()])
             error = _method_error(call().output, query, key, value)
             if not error <= _METHOD_TOLERANCE:
                 return f"its kernel is right, but a whole {method} call is off dense attention by {error:.2g}"

@@ -70,7 +70,7 @@ def _whole_call(bench: Bench, row: Row, config: SparseConfig, route: Route) -> R
         slot = Slot()
         for step in steps:
             slot.advance(step, total)
-            engine.attend(bench.query, bench.key, bench.value, layouts, config, route, orders=[slot])
+            engine.attend(bench.query, bench.key, bench.value, layouts, config, route, slots=[slot])
 
     return bench.timed(row, run, calls_within=len(steps))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit import backends
-from sparse_dit.api import block_sparse_attention
+from sparse_dit.api.functions import block_sparse_attention
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import error_line

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,14 +42,8 @@ class Runner:
         clip = generate_clip(self.pipe, self.request)
         return clip, clock(self.device) - start
 
-    @contextmanager
-    def sparse(self, config: SparseConfig) -> Iterator[SparseAttnProcessor]:
-        processor = SparseAttnProcessor(config)
-        processor.attach(self.pipe)
-        try:
-            yield processor
-        finally:
-            processor.detach()
+    def sparse(self, config: SparseConfig) -> AbstractContextManager[SparseAttnProcessor]:
+        return SparseAttnProcessor(config).attached(self.pipe)
 
     def baseline(self, blocks: int | None = None) -> Baseline:
         return find_baseline(self.pipe, lambda: self.run(stop_after=1), blocks)
@@ -61,7 +54,7 @@ class Runner:
 
     def warm_up_sparse(self, config: SparseConfig, blocks: int | None = None) -> None:
         """Also raises, before any long run, if the model or the back end cannot take `config`."""
-        dense_layers = config.dense_layers if blocks is None else min(config.dense_layers, blocks - 1)
+        dense_layers = config.dense_layers if blocks is None else min(int(bool(config.dense_layers)), blocks - 1)
         every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers)
         with first_blocks(self.pipe, blocks), self.sparse(every_step) as processor:
             self.asking(steps=_WARM_UP_STEPS).run(stop_after=_WARM_UP_STEPS)

@@ -1,7 +1,5 @@
 """The public attention functions, which need no model around them."""
 
-import math
-import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -10,14 +8,14 @@ import torch
 from torch import Tensor
 
 from sparse_dit import backends
+from sparse_dit.api.arguments import Lengths, heads_first, make_layouts
 from sparse_dit.config import SparseConfig, parse_block_shape
 from sparse_dit.core.blocks import count_blocks, to_mask
 from sparse_dit.core.inputs import checked_inputs, checked_scale, no_autocast
-from sparse_dit.core.layout import Grid, Layout
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve, skips_blocks
 
-RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers")
+RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers", "early_sparsity")
 FRAME_SETTINGS = ("sink_frames", "recent_frames", "dense_frame_rows")
 
 
@@ -27,43 +25,57 @@ def sparse_attention(
     value: Tensor,
     grid: Sequence[int] | None = None,
     *,
+    video_start: int = 0,
+    lengths: Lengths | None = None,
+    layout: str = "bhsd",
     scale: float | None = None,
     **settings: Any,
 ) -> Tensor:
     """Attention that skips the share `sparsity` of its query-key pairs. Inference only.
 
-    Each call orders its tokens afresh. Inside a model, `SparseAttnProcessor` is faster: it reuses the order.
+    Each call orders its tokens afresh. Inside a model, `SparseAttention` is faster: it reuses the order.
 
     Args:
         query: [batch, heads, query_tokens, head_dim], in bf16, fp16 or fp32, with any strides.
         key: [batch, key_heads, key_tokens, head_dim], where `key_heads` divides `heads`.
         value: Shaped as `key`.
-        grid: (frames, height, width) of the tokens, in raster order. Without it no frame is pinned.
+        grid: (frames, height, width) of the video's tokens, in raster order. Without it no frame is pinned.
+        video_start: The video's first token. Tokens before and after the video stay exact.
+        lengths: Real tokens in each batch row. The rest is padding: never attended to, and its output is zero.
+        layout: "bhsd", or "bshd" for [batch, tokens, heads, head_dim], for the inputs and the output.
         scale: Multiplies the logits; 1 / sqrt(head_dim) by default.
         **settings: Those of `SparseConfig` that concern one call: sparsity, method, top_p, sink_frames,
-            recent_frames, dense_frame_rows, block_shape, min_tokens and backend.
+            recent_frames, dense_frame_rows, block_shape, min_tokens, backend, budget and precision.
 
     Returns:
         The output, shaped as `query`.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(sparse_attention)(query, key, value, grid, scale=scale, **settings)
+        where = {"video_start": video_start, "lengths": lengths, "layout": layout}
+        return torch.compiler.disable(sparse_attention)(query, key, value, grid, scale=scale, **where, **settings)
     config = _config(settings, grid)
-    query, key, value = checked_inputs(query, key, value)
-    tokens = key.shape[2]
-    layouts = [Layout(tokens, None if grid is None else _checked_grid(grid, query.shape[2], tokens))] * len(query)
+    query, key, value = heads_first(query, key, value, layout)
+    layouts, tokens = make_layouts(query, key, grid, video_start, lengths), key.shape[2]
     route = resolve(query, config)
     too_short, skips = tokens < route.min_tokens, skips_blocks(config)
-    if too_short and skips and config.min_tokens is None:
-        warnings.warn(
+    notes = [route.precision_note]
+    if skips and route.dense_reason:
+        notes.append(f"attention runs dense, because {route.dense_reason}")
+    elif skips and too_short and config.min_tokens is None:
+        notes.append(
             f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "
-            f"{route.min_tokens}. "
-            "Pass min_tokens=0 to go sparse regardless",
-            stacklevel=2,
+            f"{route.min_tokens}. Pass min_tokens=0 to go sparse regardless"
         )
-    if too_short or not skips:
-        return engine.attend_dense(query, key, value, layouts, route.backend, scale)
-    return engine.attend(query, key, value, layouts, config, route, scale).output
+    if too_short or not skips or route.dense_reason:
+        backend = backends.load(route.backend.name) if too_short else route.backend
+        output = engine.attend_dense(query, key, value, layouts, backend, scale)
+    else:
+        budgets = engine.budgets(query, layouts, config, route) if grid is not None else []
+        notes += [engine.overdrawn_warning(budget, config.sparsity) for budget in budgets if budget.overdrawn][:1]
+        output = engine.attend(query, key, value, layouts, config, route, scale).output
+    for note in filter(None, notes):
+        warnings.warn(note, stacklevel=2)
+    return output.transpose(1, 2) if layout == "bshd" else output
 
 
 @overload
@@ -145,22 +157,9 @@ def block_sparse_attention(
 def _config(settings: dict[str, Any], grid: Sequence[int] | None) -> SparseConfig:
     for name in RUN_SETTINGS:
         if name in settings:
-            raise ValueError(f"{name} concerns a whole run, not one call: give it to SparseAttnProcessor")
+            raise ValueError(f"{name} concerns a whole run: give it to SparseAttnProcessor or SparseAttention")
     config = SparseConfig().replace(**settings)
     for name in FRAME_SETTINGS:
         if grid is None and name in settings and getattr(config, name):
             raise ValueError(f"{name} needs to know the frames: pass grid=(frames, height, width)")
     return config
-
-
-def _checked_grid(grid: Sequence[int], query_tokens: int, key_tokens: int) -> Grid:
-    try:
-        frames, height, width = map(operator.index, grid)
-    except (TypeError, ValueError):
-        raise ValueError(f"grid is {grid!r}: pass three whole numbers, (frames, height, width)") from None
-    if min(frames, height, width) < 1 or not math.prod(grid) == query_tokens == key_tokens:
-        raise ValueError(
-            f"grid {tuple(grid)} does not match the {query_tokens} queries and {key_tokens} keys: "
-            "frames x height x width must equal both. Count in tokens, after patching"
-        )
-    return frames, height, width

@@ -1,0 +1,1 @@
+"""The public interface that needs no diffusers: two attention functions, and `SparseAttention`."""

@@ -1,0 +1,95 @@
+"""The two promises: programs written for the first release keep working, and what it stored keeps opening.
+
+The files in data/released were written by that release, commit 968a934. They are never to be written again.
+"""
+
+import functools
+import gzip
+import inspect
+import json
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+
+import sparse_dit
+from sparse_dit import SparseAttention, SparseAttnProcessor, SparseConfig
+from sparse_dit.cli import main
+
+RELEASED = Path(__file__).parent / "data" / "released"
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+
+
+@pytest.mark.parametrize("name", INTERFACE["signatures"])
+def test_a_released_call_still_binds_to_the_same_parameters(name):
+    current = inspect.signature(functools.reduce(getattr, name.split("."), sparse_dit)).parameters
+    released = {parameter: (kind, default) for parameter, kind, default in INTERFACE["signatures"][name]}
+    positional = [parameter for parameter, (kind, _) in released.items() if kind.startswith("POSITIONAL")]
+    assert list(current)[: len(positional)] == positional
+    for parameter in current.values():
+        found = parameter.kind.name, None if parameter.default is parameter.empty else repr(parameter.default)
+        assert released.pop(parameter.name, None) == found or found[1] is not None
+    assert not released
+
+
+@pytest.mark.parametrize("command", INTERFACE["flags"])
+def test_the_released_flags_remain(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert set(INTERFACE["flags"][command]) <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_the_released_stats_remain():
+    assert set(INTERFACE["stats"]) <= set(SparseAttnProcessor().stats().to_dict())
+
+
+def released_pickle():
+    return pickle.loads(gzip.decompress((RELEASED / "pipeline.pickle.gz").read_bytes()))
+
+
+def generate(stored):
+    return stored["pipe"](generator=torch.Generator().manual_seed(0), **stored["arguments"])[0][0, :2]
+
+
+def test_a_released_pickle_gives_the_clip_that_it_gave():
+    stored = released_pickle()
+    assert stored["config"] == SparseConfig(sparsity=0.4, min_tokens=0, sink_frames=0, method="pooled", dense_steps=1)
+    assert (stored["stats"].sparse_calls, stored["stats"].to_dict()["precision"]) == (2, "native")
+    torch.testing.assert_close(generate(stored), stored["latents"])
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_released_pickle_can_be_detached(used):
+    stored = released_pickle()
+    if used:
+        generate(stored)
+    processor, model = SparseAttnProcessor(), stored["pipe"].transformer
+    processor.attach(stored["pipe"])
+    processor.detach()
+    assert not torch.allclose(generate(stored), stored["latents"], atol=1e-5)
+    assert not model._forward_pre_hooks and not model._forward_hooks and "progress_bar" not in vars(stored["pipe"])
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_new_pickle_holds_a_versioned_config_and_no_private_class(used):
+    stored = released_pickle()
+    if used:
+        generate(stored)
+    data = pickle.dumps(stored["pipe"], protocol=2)
+    named = {text for opcode, text, _ in pickletools.genops(data) if opcode.name == "GLOBAL" and "sparse_dit" in text}
+    assert b"format_version" in data and named == {
+        *(f"sparse_dit.pipelines.hooks {name}_pass" for name in ("before", "after")),
+        *(
+            f"sparse_dit.pipelines.pickling restore_{name}"
+            for name in ("settings", "attachment", "progress_bar", "nothing")
+        ),
+    }
+    torch.testing.assert_close(generate(stored | {"pipe": pickle.loads(data)}), stored["latents"])
+
+
+@pytest.mark.parametrize("public_class", [SparseAttention, SparseAttnProcessor])
+def test_the_public_objects_pickle_as_their_settings(public_class):
+    original = public_class("fast", dense_layers="0-2")
+    assert pickle.loads(pickle.dumps(original)).config == original.config

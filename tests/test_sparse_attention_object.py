@@ -1,0 +1,178 @@
+"""`SparseAttention`, as a host that is not diffusers uses it."""
+
+import copy
+import re
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sparse_dit import SparseAttention, sparse_attention
+from sparse_dit.runtime import engine
+
+GRID, TOKENS = (4, 16, 16), 1024
+
+
+def inputs(seed=0, batch=1, tokens=TOKENS):
+    return torch.randn(3, batch, 2, tokens, 32, generator=torch.Generator().manual_seed(seed)).unbind()
+
+
+def make(**settings):
+    return SparseAttention(**{"sparsity": 0.4, "min_tokens": 0, "dense_layers": 0, "dense_steps": 0, **settings})
+
+
+@pytest.fixture
+def slots(monkeypatch):
+    """Weak references to the slots of each sparse call."""
+    seen, attend = [], engine.attend
+
+    def record(*args):
+        seen.append([weakref.ref(slot) for slot in args[-1]])
+        return attend(*args)
+
+    monkeypatch.setattr(engine, "attend", record)
+    return seen
+
+
+def test_dense_steps_and_layers_give_sdpa_and_the_rest_the_functions_result():
+    attention, tensors = make(dense_steps=1, dense_layers=1), inputs()
+    dense = F.scaled_dot_product_attention(*tensors)
+    sparse = sparse_attention(*tensors, GRID, sparsity=0.4, min_tokens=0)
+    for index, expected in enumerate([(dense, dense), (dense, sparse)]):
+        attention.set_step(index, 2)
+        assert all(torch.equal(attention(*tensors, layer=layer, grid=GRID), expected[layer]) for layer in (0, 1))
+    stats = attention.stats()
+    assert (stats.sparse_calls, stats.dense_reasons) == (1, {"dense step": 2, "dense layer": 1})
+    assert stats.run_sparsity == pytest.approx(stats.achieved_sparsity / 4)
+    attention.reset()
+    assert attention.stats().dense_calls == 0
+
+
+@pytest.mark.parametrize("dense_steps", [0, 1])
+def test_text_stays_exact_and_padding_has_no_effect_in_either_layout(dense_steps):
+    query, key, value = inputs(batch=2, tokens=TOKENS + 50)
+    where = {"layer": 0, "grid": GRID, "video_start": 20, "lengths": [TOKENS + 50, TOKENS + 30]}
+
+    def first_step(*tensors, **more):
+        attention = make(dense_steps=dense_steps)
+        attention.set_step(0, 2)
+        return attention(*tensors, **where | more)
+
+    output = first_step(query, key, value)
+    real = slice(0, TOKENS + 30)
+    dense = F.scaled_dot_product_attention(query[1:, :, real], key[1:, :, real], value[1:, :, real])
+    torch.testing.assert_close(output[1:, :, :20], dense[:, :, :20])
+    assert not output[1, :, TOKENS + 30 :].any()
+    key[1, :, TOKENS + 30 :] = value[1, :, TOKENS + 30 :] = 1e4
+    token_major = (x.transpose(1, 2).contiguous() for x in (query, key, value))
+    other = first_step(*token_major, layout="bshd", lengths=torch.tensor(where["lengths"]))
+    torch.testing.assert_close(other.transpose(1, 2), output)
+    if not dense_steps:
+        del where["layer"]
+        assert torch.equal(sparse_attention(query, key, value, sparsity=0.4, min_tokens=0, **where), output)
+
+
+def test_lengths_need_no_grid():
+    tensors = inputs()
+    padded = sparse_attention(*tensors, lengths=[900], sparsity=0.4, min_tokens=0, method="pooled")
+    cut = sparse_attention(*(x[:, :, :900] for x in tensors), sparsity=0.4, min_tokens=0, method="pooled")
+    assert torch.equal(padded[:, :, :900], cut)
+
+
+def test_what_is_held_belongs_to_a_transformer_a_layer_and_a_sample(slots):
+    attention = make()
+    attention.set_step(0, 9)
+    calls = [{}, {}, {"samples": ["a", "a"]}, {"samples": [1, "a"]}, {"layer": 1}, {"transformer": "low noise"}]
+    for call in calls:
+        attention(*inputs(batch=2), **{"layer": 0, "grid": GRID} | call)
+    numbers = {}
+    shared = [[numbers.setdefault(id(slot()), len(numbers)) for slot in call] for call in slots]
+    assert shared == [[0, 1], [0, 1], [2, 2], [1, 2], [3, 4], [5, 6]]
+
+
+def test_what_is_held_is_freed_when_unused_and_when_the_run_ends(slots):
+    attention, alive = make(), []
+    for index in range(8):
+        attention.set_step(index, 8)
+        for _branch in range(2):
+            attention(*inputs(), layer=0, grid=GRID, transformer=index > 0)
+            alive.append(len({id(slot()) for (slot,) in slots if slot() is not None}))
+    assert alive == [1] * 2 + [2] * 8 + [1] * 5 + [0]
+
+
+def test_layers_from_the_end_are_counted_in_the_first_step_or_given():
+    for arguments, dense_steps in (({}, 1), ({"layer_count": 3}, 0)):
+        attention, seen = make(dense_layers=[-1], dense_steps=dense_steps), set()
+        attention.run.observer = lambda call, seen=seen: seen.add(call.place.layer)
+        for index in range(2):
+            attention.set_step(index, 2)
+            for layer in range(3):
+                attention(*inputs(), layer=layer, **arguments)
+        assert seen == {0, 1}
+    with pytest.warns(UserWarning, match="layer_count"):
+        make(dense_layers=[-1])(*inputs(), layer=0)
+
+
+def test_a_call_without_a_step_or_with_gradients_is_dense_and_says_why():
+    tensors = inputs()
+    dense = F.scaled_dot_product_attention(*tensors)
+    with pytest.warns(UserWarning, match="set_step"):
+        assert torch.equal(make(dense_steps=1)(*tensors, layer=0), dense)
+    with pytest.warns(UserWarning, match="no_grad"):
+        output = make()(tensors[0].clone().requires_grad_(), *tensors[1:], layer=0)
+    assert output.requires_grad and torch.equal(output, dense)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"layer": -1}, "layer is -1"),
+        ({"layer": 3, "layer_count": 3}, "count the layers from 0"),
+        ({"layout": "sbhd"}, "'bshd'"),
+        ({"grid": (5, 16, 16)}, "does not match"),
+        ({"grid": GRID, "video_start": 1}, "does not match"),
+        ({"grid": GRID, "lengths": [1000]}, "1000 real tokens"),
+        ({"grid": (4, 16)}, "three whole numbers"),
+        ({"lengths": [5, 5]}, "each of 1 rows"),
+        ({"lengths": [2000]}, "from 1 to 1024"),
+        ({"samples": "a"}, "a list of 1"),
+        ({"samples": [[0]]}, "name each sample"),
+    ],
+)
+def test_bad_arguments_are_refused_on_a_dense_step_too(arguments, message):
+    attention = make(dense_steps=1)
+    attention.set_step(0, 4)
+    with pytest.raises(ValueError, match=message):
+        attention(*inputs(), **{"layer": 0} | arguments)
+
+
+@pytest.mark.parametrize(("layout", "backend"), [("bhsd", "aot_eager"), ("bshd", "aot_eager"), ("bhsd", "inductor")])
+def test_one_full_graph_serves_dense_and_sparse_steps(layout, backend):
+    torch.compiler.reset()
+    tensors = [x.transpose(1, 2) if layout == "bshd" else x for x in inputs(batch=2, tokens=TOKENS + 9)]
+
+    def model(attention, query, key, value):
+        where = {"grid": GRID, "lengths": [TOKENS + 9, TOKENS], "samples": ["a", ("b", 1)], "layout": layout}
+        for layer in range(2):
+            query = attention(query, key, value, layer=layer, **where) * 2
+        return query
+
+    eager, compiled = make(dense_steps=1), torch.compile(model, fullgraph=True, backend=backend)
+    twin = copy.deepcopy(eager)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for index in range(3):
+            for attention in (eager, twin):
+                attention.set_step(index, 3)
+            assert torch.equal(compiled(twin, *tensors), model(eager, *tensors))
+    assert twin.stats() == eager.stats() and twin.stats().sparse_calls == 4
+
+
+def test_the_manuals_example_runs_sparse_without_diffusers():
+    page = (Path(__file__).parents[1] / "docs" / "hosts.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    checks = "import sys; assert 'diffusers' not in sys.modules; assert attention.stats().sparse_calls == 16"
+    subprocess.run([sys.executable, "-c", f"{example}\n{checks}"], check=True, cwd=Path(__file__).parents[1])
