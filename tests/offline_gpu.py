@@ -1,6 +1,6 @@
 """A stand-in for an NVIDIA GPU that compiles the kernels and runs nothing.
 
-`python offline_gpu.py 90 bfloat16 128` makes every kind of call at several lengths, and prints what was compiled.
+`python offline_gpu.py 90 bfloat16 128 8bit` makes every kind of call at several lengths, and prints what was compiled.
 """
 
 import json
@@ -17,13 +17,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from sparse_dit import SparseConfig, backends
+from sparse_dit.backends import cuda
 from sparse_dit.backends.cuda import launch
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
-from sparse_dit.methods.probing import best_order
+from sparse_dit.methods.selecting import make_selection
 
 
 def install(arch):
@@ -34,7 +35,7 @@ def install(arch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    launch.capability = lambda device: divmod(arch, 10)
+    launch.capability = cuda.capability = lambda device: divmod(arch, 10)
     torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(multi_processor_count=132)
     compiled = {}
 
@@ -49,12 +50,13 @@ def install(arch):
     return compiled
 
 
-def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **settings):
+def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128, 128), **settings):
     """Returns the kernels of `clustered` that were compiled only as they were launched."""
-    backend = backends.load("triton")
-    stages = backend.stages()
     tokens = torch.zeros(layout.tokens, heads, head_dim, dtype=dtype).transpose(0, 1)
-    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape)
+    backend, note = backends.at_precision(backends.load("triton"), tokens[None], precision)
+    assert note is None
+    stages = backend.stages()
+    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape, 32)
     call = Call(tokens, tokens, tokens, tokens.clone(), layout, layout, budget, backend, 0.1)
     late = []
 
@@ -63,10 +65,11 @@ def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **se
             late.append(fn.name)
 
     triton.knobs.runtime.jit_cache_hook = note_if_late
-    stages.cluster(Side(tokens, block_shape[0], block_shape[0]), Side(tokens, block_shape[1], 64))
-    order = torch.arange(layout.video_tokens, dtype=torch.int32).repeat(heads + 1, 1)[1:]
-    best_order(call, stages, [Order(order, order)] * 2)
-    stages.execute(call, Order(order, order), stages.plan(call, Order(order, order)))
+    stages.cluster(Side(tokens, block_shape[0], 64), Side(tokens, block_shape[1], 32))
+    order = Order(*[torch.arange(layout.video_tokens, dtype=torch.int32).repeat(heads + 1, 1)[1:]] * 2)
+    stages.attend(call, order, make_selection(call, stages, order))
+    if precision == "8bit":
+        backend.dense(tokens[None], tokens[None], tokens[None], 0.1)
     triton.knobs.runtime.jit_cache_hook = None
     stages.pooled(call)
     mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
@@ -76,10 +79,10 @@ def call_everything(dtype, head_dim, heads, layout, block_shape=(128, 128), **se
 
 if __name__ == "__main__":
     kernels = install(int(sys.argv[1]))
-    kind = getattr(torch, sys.argv[2]), int(sys.argv[3])
+    kind = getattr(torch, sys.argv[2]), int(sys.argv[3]), sys.argv[4]
     not_precompiled = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
     first = len(kernels)
-    call_everything(*kind, 1, Layout(300_001), (256, 512), top_p=0.9)
+    call_everything(*kind, 1, Layout(70_001), (256, 512), top_p=0.9)
     call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
     shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
     print(

@@ -89,6 +89,7 @@ def block_sparse_attention(
     causal: bool = ...,
     return_lse: Literal[False] = ...,
     backend: str = ...,
+    precision: str = ...,
 ) -> Tensor: ...
 
 
@@ -104,6 +105,7 @@ def block_sparse_attention(
     *,
     return_lse: Literal[True],
     backend: str = ...,
+    precision: str = ...,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -117,6 +119,7 @@ def block_sparse_attention(
     causal: bool = False,
     return_lse: bool = False,
     backend: str = "auto",
+    precision: str = "native",
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention in which each block of queries sees only its kept blocks of keys. Inference only.
 
@@ -132,6 +135,7 @@ def block_sparse_attention(
         causal: Query i sees only keys 0 to i, as with SDPA's `is_causal`.
         return_lse: Also return the natural log-sum-exp of the logits, float32 [batch, heads, query_tokens].
         backend: A back end's name, or "auto".
+        precision: "native", or "8bit" for INT8 logits and FP8 values. A back end without them warns, and stays native.
 
     Returns:
         The output, shaped as `query`. A query that sees no key gives zeros, and a log-sum-exp of -inf.
@@ -139,7 +143,8 @@ def block_sparse_attention(
     if torch.compiler.is_compiling():
         # The choice of back end and its launches are host code, which there is nothing to gain by tracing.
         eager = torch.compiler.disable(block_sparse_attention)
-        return eager(query, key, value, blocks, block_shape, scale, causal, return_lse=return_lse, backend=backend)
+        options: dict[str, Any] = {"return_lse": return_lse, "backend": backend, "precision": precision}
+        return eager(query, key, value, blocks, block_shape, scale, causal, **options)
     query, key, value = checked_inputs(query, key, value)
     shape = parse_block_shape(block_shape)
     if shape is None:
@@ -149,6 +154,10 @@ def block_sparse_attention(
     grid = (count_blocks(query.shape[2], shape[0]), count_blocks(key.shape[2], shape[1]))
     mask = to_mask(blocks, (query.shape[0], query.shape[1], *grid)).to(query.device)
     chosen, _ = backends.choose(backend, query, shape, causal, return_lse)
+    if precision != "native":
+        chosen, note = backends.at_precision(chosen, query, SparseConfig(precision=precision).precision)
+        if note:
+            warnings.warn(note, stacklevel=2)
     with no_autocast(query):
         output, lse = chosen.attend(query, key, value, mask, shape, checked_scale(scale, query), causal, return_lse)
     return output if lse is None else (output, lse)

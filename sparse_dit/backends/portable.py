@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from sparse_dit.core.backend import Backend
 from sparse_dit.core.blocks import split_blocks, to_sabi
 from sparse_dit.core.operator import BlockShape
 
-# Gathered keys per chunk. A CPU wants them in its cache; an accelerator wants few launches.
-CPU_CHUNK_KEYS = 12_288
+# Gathered keys per chunk, and on a CPU per thread. A CPU wants them in its cache; an accelerator wants few launches.
+CPU_CHUNK_KEYS = 6144
 DEVICE_CHUNK_KEYS = 262_144
+SHORTEST_IN_CHUNK = 0.9
+"""A chunk's rows are padded to the longest, so one much shorter than that starts the next chunk."""
 LOG2_E = math.log2(math.e)
 
 
@@ -48,10 +51,12 @@ class PortableBackend(Backend):
             row_stops = torch.arange(1, rows + 1, device=device) * query_size
             mask = mask & (torch.arange(key_blocks, device=device) * key_size < row_stops[:, None])
         counts = mask.sum(-1)
-        width = width or max(int(counts.max()), 1)
+        # Only a CPU reads the counts for free. Elsewhere rows of a known width all take that width, and a bias.
+        all_counts = counts.tolist() if on_cpu or width is None else None
+        width = max(int(counts.max()), 1) if width is None else width
         sabi = to_sabi(mask, width).long()
-        chunk_rows = min(self._chunk_rows(width * key_size * query_size, on_cpu), rows)
-        chunks = ChunkAttention(query, chunk_rows * width * key_size, query_size, scale)
+        most_keys = max(self._chunk_keys(on_cpu) * 128 // query_size, width * key_size)
+        chunks = ChunkAttention(query, most_keys * (torch.get_num_threads() if on_cpu else 1), query_size, scale)
 
         output = query.new_empty(batch, heads, rows, query_size, head_dim)
         lse = torch.empty(output.shape[:-1], dtype=torch.float32, device=device)
@@ -62,19 +67,19 @@ class PortableBackend(Backend):
                 split_blocks(x[sample, head // (heads // key.shape[1])].to(chunks.dtype), key_size).contiguous()
                 for x in (key, value)
             )
-            # Only a CPU reads the counts for free. Elsewhere every chunk has the full width, and a bias.
-            kept = counts[sample, head].tolist() if on_cpu else None
-            for start in range(0, rows, chunk_rows):
-                chunk = slice(start, start + chunk_rows)
-                chunk_width = width if kept is None else max(kept[chunk])
-                if chunk_width == 0:
-                    continue
-                columns = sabi[sample, head, chunk, :chunk_width]
+            kept = [width] * rows if all_counts is None else all_counts[sample][head]
+            by_length = sorted(range(rows), key=kept.__getitem__, reverse=True)
+            numbers = torch.tensor(by_length, device="cpu").to(device, non_blocking=True)
+            lengths = [kept[row] for row in by_length]
+            for chunk in self._chunks(lengths, most_keys // key_size, on_cpu):
+                own, longest = numbers[chunk], lengths[chunk.start]
+                columns = sabi[sample, head].index_select(0, own)[:, :longest]
                 bias = None
-                if causal or ragged or kept is None or min(kept[chunk]) < chunk_width:
-                    bias = _bias(columns, start, key.shape[2], block_shape, causal, chunks.dtype)
-                results = chunks.attend(queries[chunk], keys, values, columns.clamp(min=0), bias)
-                output[sample, head, chunk], lse[sample, head, chunk] = results
+                if causal or ragged or all_counts is None or lengths[chunk.stop - 1] < longest:
+                    bias = _bias(columns, own, key.shape[2], block_shape, causal, chunks.dtype)
+                results = chunks.attend(queries.index_select(0, own), keys, values, columns.clamp(min=0), bias)
+                for target, result in zip((output, lse), results, strict=True):
+                    target[sample, head].index_copy_(0, own, result.to(target.dtype))
 
         output, lse = output.flatten(2, 3)[:, :, :tokens], lse.flatten(2, 3)[:, :, :tokens]
         empty = counts == 0
@@ -91,13 +96,19 @@ class PortableBackend(Backend):
         output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None
         return super().dense(query, key, value, scale) if output is None else output
 
-    def _chunk_rows(self, row_pairs: int, on_cpu: bool) -> int:
-        rows = max((self.chunk_keys or (CPU_CHUNK_KEYS if on_cpu else DEVICE_CHUNK_KEYS)) * 128 // row_pairs, 1)
-        if on_cpu and self.chunk_keys is None:
-            # A CPU spreads a chunk's rows over its threads, so it needs one for each.
-            threads = torch.get_num_threads()
-            return max(rows // threads, 1) * threads
-        return rows
+    def _chunk_keys(self, on_cpu: bool) -> int:
+        return self.chunk_keys or (CPU_CHUNK_KEYS if on_cpu else DEVICE_CHUNK_KEYS)
+
+    def _chunks(self, lengths: list[int], most_blocks: int, on_cpu: bool) -> Iterator[slice]:
+        """Stretches of rows of nearly equal length, from their descending `lengths`. Empty rows are left out."""
+        # A CPU spreads a chunk's rows over its threads, so it needs as many for each.
+        multiple, start = torch.get_num_threads() if on_cpu else 1, 0
+        while start < len(lengths) and lengths[start]:
+            stop = min(start + most_blocks // lengths[start] * multiple, len(lengths))
+            while stop - start > multiple and lengths[stop - 1] < SHORTEST_IN_CHUNK * lengths[start]:
+                stop = start + (stop - start - 1) // multiple * multiple
+            yield slice(start, stop)
+            start = stop
 
 
 class ChunkAttention:
@@ -141,7 +152,7 @@ class ChunkAttention:
 
 
 def _bias(
-    columns: Tensor, first_row: int, key_tokens: int, block_shape: BlockShape, causal: bool, dtype: torch.dtype
+    columns: Tensor, rows: Tensor, key_tokens: int, block_shape: BlockShape, causal: bool, dtype: torch.dtype
 ) -> Tensor:
     """[rows, 1 or queries, gathered keys]: -inf at sabi padding, past the last key and, if causal, in the future."""
     query_size, key_size = block_shape
@@ -149,6 +160,6 @@ def _bias(
     key_index = (columns[..., None] * key_size + torch.arange(key_size, device=device)).flatten(1)[:, None]
     allowed = (key_index >= 0) & (key_index < key_tokens)
     if causal:
-        query_index = torch.arange(first_row * query_size, (first_row + len(columns)) * query_size, device=device)
+        query_index = rows[:, None] * query_size + torch.arange(query_size, device=device)
         allowed = allowed & (key_index <= query_index.view(-1, query_size, 1))
     return torch.where(allowed, 0.0, -torch.inf).to(dtype)

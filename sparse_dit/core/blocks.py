@@ -4,11 +4,16 @@ A *mask* is bool [batch, heads, query_blocks, key_blocks], True to keep. A *sabi
 width]: each row's kept key blocks, then padding, which is -1 in a signed type and 65535 in uint16.
 """
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
+GROUP_SIZE = 64
+"""Under `clustered`, this many keys share a stand-in, and this many queries a centroid."""
+UNIT_SIZE = 32
+"""Under `clustered`, keys are chosen this many at a time, where the back end can."""
 UINT16_PADDING = 65535
 _INDEX_TYPES = (torch.uint16, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -38,6 +43,31 @@ def block_means(tokens: Tensor, block_size: int) -> Tensor:
     if whole == tokens.shape[-2]:
         return means
     return torch.cat([means, tokens[..., whole:, :].mean(-2, keepdim=True, dtype=torch.float32)], dim=-2)
+
+
+def stretch(mask: Tensor, times: int, dim: int = -1) -> Tensor:
+    """Each entry `times` over along `dim`, as `repeat_interleave` gives, which Ascend runs slowly."""
+    dim %= mask.ndim
+    sizes = [*mask.shape[: dim + 1], times, *mask.shape[dim + 1 :]]
+    return mask.unsqueeze(dim + 1).expand(sizes).flatten(dim, dim + 1)
+
+
+def to_bits(mask: Tensor) -> Tensor:
+    """The last axis of a bool mask, eight entries to a byte, the first in the lowest bit."""
+    padded = torch.cat([mask, mask.new_zeros(*mask.shape[:-1], -mask.shape[-1] % 8)], dim=-1)
+    return (padded.unflatten(-1, (-1, 8)).half() * _bit_tables(mask.device)[0]).sum(-1).to(torch.uint8)
+
+
+def from_bits(bits: Tensor, length: int) -> Tensor:
+    return _bit_tables(bits.device)[1].index_select(0, bits.flatten().int()).view(*bits.shape[:-1], -1)[..., :length]
+
+
+@functools.lru_cache(maxsize=8)
+def _bit_tables(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each bit's value, and each byte's bits. Not every device can shift integers."""
+    values = 2 ** torch.arange(8, device="cpu")
+    bits = torch.arange(256, device="cpu")[:, None] & values != 0
+    return values.half().to(device, non_blocking=True), bits.to(device, non_blocking=True)
 
 
 def to_sabi(mask: Tensor, width: int | None = None) -> Tensor:

@@ -21,10 +21,18 @@ class Budget:
     block_shape: tuple[int, int]
     border: Border
     keep: int
-    """Free key blocks that each free row keeps: exactly this many, or at most with `top_p`."""
+    """Free key blocks that a free row keeps: on average if the budget is `shared`, and at most with `top_p`."""
     top_p: float | None = None
     overdrawn: bool = False
     """The pins alone exceed what the sparsity allows."""
+    shared: bool = False
+    """Under `clustered`, all the heads and rows of the call draw on one budget."""
+    unit_size: int | None = None
+    """Under `clustered`, a block's worth of keys is made up from units of this many. None for whole blocks."""
+
+    @property
+    def unit(self) -> int:
+        return self.unit_size or self.block_shape[1]
 
     @property
     def rows(self) -> int:
@@ -60,7 +68,7 @@ class Budget:
 
     @property
     def width(self) -> int:
-        """The most blocks that a free row keeps."""
+        """The most blocks that a free row keeps, unless the budget is shared."""
         return self.border.left + self.keep + self.border.right
 
     @property
@@ -74,9 +82,14 @@ class Budget:
         return self.query_tokens * self.key_tokens - _length(self.free_queries) * _length(self.free_keys)
 
     @property
+    def free_pairs(self) -> int:
+        """Query-key pairs of one head that its budget buys."""
+        return _length(self.free_queries) * self.keep * self.block_shape[1]
+
+    @property
     def kept_pairs(self) -> int:
         """Query-key pairs of one head that are computed when every row spends its budget."""
-        return self.pinned_pairs + _length(self.free_queries) * self.keep * self.block_shape[1]
+        return self.pinned_pairs + self.free_pairs
 
 
 def _length(span: slice) -> int:
@@ -84,7 +97,7 @@ def _length(span: slice) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int]) -> Budget:
+def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int], unit_size: int | None = None) -> Budget:
     """Share what the border leaves equally among the free rows, to the nearest whole block."""
     if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
         raise ValueError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
@@ -99,4 +112,5 @@ def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_s
     spare_pairs = (1 - config.sparsity) * query_tokens * key_tokens - pins.pinned_pairs
     keep = math.floor(spare_pairs / max(_length(pins.free_queries) * key_size, 1) + 0.5)
     keep = min(max(keep, 0 if has_pins else 1), len(pins.free_columns))
-    return Budget(query_tokens, key_tokens, block_shape, border, keep, config.top_p, overdrawn=spare_pairs < -0.5)
+    overdrawn, shared = spare_pairs < -0.5, config.budget == "layer"
+    return Budget(query_tokens, key_tokens, block_shape, border, keep, config.top_p, overdrawn, shared, unit_size)

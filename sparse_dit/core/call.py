@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import Operator
@@ -30,7 +31,9 @@ class Call:
     def head_chunks(self, tokens: int) -> Iterator[tuple[slice, "Call"]]:
         """The call a few heads at a time, which bounds the copies and float32 temporaries made of it."""
         tokens = min(tokens, CPU_CHUNK_TOKENS) if self.query.device.type == "cpu" else tokens
-        step = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
+        most = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
+        # Chunks are of nearly equal size: a small last one would leave most of a device idle.
+        step = count_blocks(len(self.query), count_blocks(len(self.query), most))
         if step >= len(self.query):
             yield slice(None), self
             return
@@ -38,20 +41,6 @@ class Call:
             heads = slice(first, first + step)
             parts = {name: getattr(self, name)[heads] for name in ("query", "key", "value", "output")}
             yield heads, replace(self, **parts)
-
-    def attend_blocks(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, lse: bool) -> tuple[Tensor, ...]:
-        """The back end's output for free rows, then their log-sum-exp if asked for."""
-        results = self.backend.attend(
-            query[None],
-            key[None],
-            value[None],
-            mask[None],
-            self.budget.block_shape,
-            self.scale,
-            return_lse=lse,
-            width=self.budget.width,
-        )
-        return tuple(result[0] for result in results if result is not None)
 
     def attend_dense_rows(self, packed_query: Tensor, key: Tensor, value: Tensor) -> None:
         """Write the rows of the border, which see every key, in whatever order the keys are."""

@@ -1,13 +1,14 @@
-"""What stands in for the skipped blocks, and the scores that decide which those are.
+"""What stands in for the skipped keys.
 
-Write a query as its row's centroid plus a deviation, q = c + e. The centroid attends to every key exactly, which costs
-one query in 128. The skipped keys are then expanded around it:
+Write a query as the centroid of its run plus a deviation, q = c + e. The centroid attends to every key exactly, which
+costs one query in 64. The skipped keys are then expanded around it:
 
-- each group of keys enters the softmax as its mean key and mean value, with the mass that it has at c;
-- a per-row shift makes the output exact at c;
-- a per-head matrix, the covariance of keys with values inside the groups, adds the first order in e.
+- each group of keys enters the softmax as its mean key and mean value, with the mass that its skipped keys have at c;
+- a shift makes the output exact at c;
+- the slope, a head's covariance of keys with values inside the groups, adds the first order in e.
 
-The mean stand-ins and the matrix are from PISA (arXiv 2602.01077), which expands around zero.
+A *lean* call leaves the centroids out, and expands around zero. The mean stand-ins and the slope are from PISA
+(arXiv 2602.01077), which does the same. Keys and values here are the free ones, ordered: [heads, tokens, head_dim].
 """
 
 from typing import NamedTuple
@@ -15,109 +16,114 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import block_means, split_blocks
-from sparse_dit.core.budget import Budget
-from sparse_dit.core.selection import select
+from sparse_dit.core.blocks import GROUP_SIZE, split_blocks, stretch
+from sparse_dit.core.runs import chunk_rows, for_estimates
 
-GROUP_SIZE = 64
-"""Keys for each stand-in."""
-CPU_CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS = 1 << 20, 1 << 25
-"""Bound each float32 temporary that grows with the square of the length: a CPU wants it in its cache."""
 ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
+GROWTH_ALLOWED = 4
+"""How much larger than at the renewal a group may grow before its part in the slope stops growing."""
 
 
 class StandIns(NamedTuple):
-    """All that a row needs of the keys it skips. Groups cover the free keys."""
+    """All that a run of queries needs of the keys it skips."""
 
     key: Tensor
     """[heads, groups, head_dim]"""
     value: Tensor
     """[heads, groups, head_dim]"""
     bias: Tensor
-    """[heads, rows, groups]: added to the stand-ins' logits; ABSENT where the row keeps the group's block."""
-    shift: Tensor
-    """[heads, rows, head_dim]: added to the stand-ins' output."""
+    """Float32 [heads, runs, groups]: added to the stand-ins' logits; ABSENT where the whole group is kept."""
+    shift: Tensor | None
+    """[heads, runs, head_dim]: added to the stand-ins' output. A lean call has none."""
     slope: Tensor
     """[heads, head_dim, head_dim]: so is `query @ slope`, the query unscaled."""
+    run_size: int
 
 
-def select_and_summarise(
-    query: Tensor, key: Tensor, value: Tensor, budget: Budget, scale: float
-) -> tuple[Tensor, StandIns]:
-    """The mask of the rows of `query`, and their stand-ins. Inputs are ordered [heads, tokens, head_dim]."""
-    query_size, key_size = budget.block_shape
-    query, key, value = query.float(), key.float(), value.float()
-    centroid = block_means(query, query_size)
-    deviation = (split_blocks(query, query_size) - centroid[:, :, None]).flatten(1, 2)[:, : query.shape[1]]
-    spread = block_means(deviation.square_(), query_size) * scale**2
-
-    free_value = value[:, budget.free_keys]
-    groups = key[:, budget.free_keys].unflatten(1, (-1, GROUP_SIZE))
-    mean_key, mean_value = groups.mean(2), block_means(free_value, GROUP_SIZE)
-    residual = groups - mean_key[:, :, None]
-    slope = residual.flatten(1, 2).mT @ free_value * (scale / free_value.shape[1])
-    key_variance = residual.square_().mean(2)
-    value_variance = (free_value.unflatten(1, (-1, GROUP_SIZE)) - mean_value[:, :, None]).square_().mean(2).sum(-1)
-
-    free, groups_per_block = budget.free_columns, key_size // GROUP_SIZE
-    chunk_rows = _chunk_rows(key, len(key) * key.shape[1])
-    masks, biases, shifts = [], [], []
-    for centre, centre_spread in zip(centroid.split(chunk_rows, 1), spread.split(chunk_rows, 1), strict=True):
-        logits = (centre * scale) @ key.mT
-        free_logits = logits[..., budget.free_keys].unflatten(-1, (-1, GROUP_SIZE))
-        row_max = free_logits.amax(-1, keepdim=True)
-        weights = (free_logits - row_max).exp_()
-        mass = weights.sum(-1, keepdim=True)
-        log_mass = (row_max + mass.log())[..., 0]
-        # A stand-in's error grows with its mass, with how far the row's deviations spread its logits (which also
-        # raises that mass), and with how much its values differ.
-        logit_variance = centre_spread @ key_variance.mT
-        group_scores = (
-            log_mass + 0.5 * logit_variance + (logit_variance * value_variance[:, None]).clamp(min=1e-20).log()
-        )
-        scores = group_scores.unflatten(-1, (-1, groups_per_block)).logsumexp(-1)
-        block_mass = None
-        if budget.top_p is not None:
-            block_mass = split_blocks(logits[..., None], key_size, ABSENT)[..., 0].logsumexp(-1)
-        mask = select(scores, block_mass, budget)
-
-        kept = mask[..., free.start : free.stop, None].expand(-1, -1, -1, groups_per_block).flatten(2)
-        share = torch.where(kept, ABSENT, log_mass).softmax(-1)
-        # What the centroid gives each skipped key, less the even share of its group that the stand-in gives it.
-        missed = weights.div_(mass).sub_(1 / GROUP_SIZE).mul_(share[..., None])
-        masks.append(mask)
-        biases.append(torch.where(kept, ABSENT, log_mass - (centre * scale) @ mean_key.mT))
-        shifts.append(missed.flatten(2) @ free_value - centre @ slope)
-    return torch.cat(masks, 1), StandIns(mean_key, mean_value, torch.cat(biases, 1), torch.cat(shifts, 1), slope)
+def group_means(tokens: Tensor) -> Tensor:
+    return tokens.unflatten(1, (-1, GROUP_SIZE)).mean(2)
 
 
-def merge(query: Tensor, exact: Tensor, exact_lse: Tensor, stand_ins: StandIns, row_size: int, scale: float) -> Tensor:
-    """One softmax over the kept keys, given as their output and log-sum-exp, and the stand-ins of the rest."""
-    heads, tokens, _ = query.shape
-    mean_key, mean_value, slope = stand_ins.key.float() * scale, stand_ins.value.float(), stand_ins.slope.float()
-    chunk_rows = _chunk_rows(query, heads * row_size * max(mean_key.shape[1:]))
-    output = torch.empty_like(exact)
-    for first in range(0, stand_ins.bias.shape[1], chunk_rows):
-        rows = slice(first, first + chunk_rows)
-        span = slice(first * row_size, min(rows.stop * row_size, tokens))
-        length = span.stop - span.start
-        queries = split_blocks(query[:, span].float(), row_size).flatten(1, 2)
-        logits = (queries @ mean_key.mT).unflatten(1, (-1, row_size)).add_(stand_ins.bias[:, rows, None]).flatten(1, 2)
+def weigh_groups(skipped_share: Tensor, size: Tensor) -> Tensor:
+    """[heads, groups, 2]: each group's weight in the slope, and the most that its weight times its size may be.
+
+    A group counts as much as its stand-in is used, so a large token that is kept, or that nobody attends to, counts for
+    nothing. The bound does the same for one that appears between renewals. For `size`, see `find_slope`.
+    """
+    weight = skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)
+    return torch.stack([weight, weight * size * GROWTH_ALLOWED], dim=-1).nan_to_num()
+
+
+def find_slope(key: Tensor, value: Tensor, mean_key: Tensor, weights: Tensor, scale: float) -> Tensor:
+    """A group's size is the root mean square length of its keys about their mean, times that of its values."""
+    key, value = (for_estimates(tokens).unflatten(1, (-1, GROUP_SIZE)) for tokens in (key, value))
+    residual = key - mean_key[:, :, None].to(key.dtype)
+    size = torch.norm(residual, dim=(2, 3)).float() * torch.norm(value, dim=(2, 3)).float() / GROUP_SIZE
+    weight = torch.minimum(weights[..., 0], weights[..., 1] / size.clamp(min=1e-30)) * (scale / GROUP_SIZE)
+    return residual.mul_(weight[..., None, None].to(key.dtype)).flatten(1, 2).mT @ value.flatten(1, 2)
+
+
+def lean_bias(kept: Tensor, leaf_size: int) -> Tensor:
+    """The log of the number of keys skipped in each group, from the bool [heads, rows, leaves] that are kept."""
+    skipped = torch.where(kept, 0.0, float(leaf_size)).unflatten(-1, (-1, GROUP_SIZE // leaf_size)).sum(-1)
+    return skipped.log_().clamp_(min=ABSENT)
+
+
+def centroid_pass(
+    centroid: Tensor, key: Tensor, value: Tensor, mean_key: Tensor, kept: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Each centroid's bias, and what the stand-ins alone miss of its output over the skipped keys.
+
+    `kept` is bool [heads, centroids, leaves]. The products are in the type of the tokens.
+    """
+    centroid, mean_value = (centroid * scale).to(key.dtype), group_means(value)
+    leaves_per_group = kept.shape[2] // mean_key.shape[1]
+    step = max(chunk_rows(key, len(key) * key.shape[1]), 64)
+    biases, missed = [], []
+    for centres, is_kept in zip(centroid.split(step, 1), kept.split(step, 1), strict=True):
+        logits = (centres @ key.mT).unflatten(-1, (kept.shape[2], -1))
+        logits = logits.add_(torch.where(is_kept, ABSENT, 0.0).to(key.dtype)[..., None]).flatten(2)
         row_max = logits.amax(-1, keepdim=True)
-        weights = logits.sub_(row_max).exp_()
+        # Denormal numbers are slow on a CPU, and a weight this small is as good as none.
+        weights = logits.sub_(row_max).clamp_(min=-60).exp_()
+        mass = weights.unflatten(-1, (-1, GROUP_SIZE)).sum(-1, dtype=torch.float32)
+        bias = row_max + mass.log() - centres @ mean_key.to(key.dtype).mT
+        is_whole = is_kept.unflatten(-1, (-1, leaves_per_group)).all(-1)
+        biases.append(torch.where(is_whole, ABSENT, bias))
+        missed.append((weights @ value - mass.to(key.dtype) @ mean_value) / mass.sum(-1, keepdim=True))
+    return torch.cat(biases, 1), torch.cat(missed, 1)
+
+
+def attend_stand_ins(query: Tensor, stand_ins: StandIns, scale: float) -> tuple[Tensor, Tensor]:
+    """Softmax attention over the stand-ins alone, and its log-sum-exp [heads, tokens], both float32."""
+    run_size, heads = stand_ins.run_size, len(query)
+    mean_key, mean_value = stand_ins.key.float() * scale, stand_ins.value.float()
+    step = chunk_rows(query, heads * run_size * max(mean_key.shape[1:]))
+    outputs, lses = [], []
+    for queries, bias in zip(query.split(step * run_size, 1), stand_ins.bias.split(step, 1), strict=True):
+        logits = split_blocks(queries.float(), run_size).flatten(1, 2) @ mean_key.mT
+        logits.unflatten(1, (-1, run_size)).add_(bias[:, :, None])
+        row_max = logits.amax(-1, keepdim=True)
+        weights = logits.sub_(row_max).clamp_(min=-60).exp_()
         mass = weights.sum(-1, keepdim=True)
-        skipped = (weights @ mean_value).div_(mass).baddbmm_(queries, slope)
-        skipped.unflatten(1, (-1, row_size)).add_(stand_ins.shift[:, rows, None])
-        skipped_share = torch.sigmoid((row_max + mass.log())[:, :length] - exact_lse[:, span, None])
-        output[:, span] = _saturate(torch.lerp(exact[:, span].float(), skipped[:, :length], skipped_share), exact.dtype)
+        outputs.append((weights @ mean_value).div_(mass))
+        lses.append((row_max + mass.log())[..., 0])
+    return torch.cat(outputs, 1)[:, : query.shape[1]], torch.cat(lses, 1)[:, : query.shape[1]]
+
+
+def add_first_order(output: Tensor, query: Tensor, stand_ins: StandIns) -> Tensor:
+    """The stand-ins' `output` with the slope's term and the shift added, in place where its type allows."""
+    output = for_estimates(output)
+    output = output.baddbmm_(query.to(output.dtype), stand_ins.slope.to(output.dtype))
+    if stand_ins.shift is not None:
+        output += stretch(stand_ins.shift, stand_ins.run_size, 1)[:, : query.shape[1]]
     return output
 
 
-def _chunk_rows(like: Tensor, elements_per_row: int) -> int:
-    return max((CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else DEVICE_CHUNK_ELEMENTS) // elements_per_row, 1)
-
-
-def _saturate(output: Tensor, dtype: torch.dtype) -> Tensor:
-    """The first-order term is an extrapolation, which outliers can carry past what fp16 holds."""
-    return output.clamp_(-65504, 65504) if dtype == torch.float16 else output
+def merge(exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor) -> Tensor:
+    """One softmax over the kept keys and the stand-ins, from the output and log-sum-exp of each. Overwrites `exact`."""
+    wide = torch.promote_types(exact.dtype, skipped.dtype)
+    output = exact.to(wide).lerp_(skipped.to(wide), torch.sigmoid(skipped_lse - exact_lse)[..., None].to(wide))
+    # The first-order term is an extrapolation, which outliers can carry past what fp16 holds.
+    return (output.clamp_(-65504, 65504) if exact.dtype == torch.float16 else output).to(exact.dtype)

@@ -31,6 +31,24 @@ class Operator(ABC):
         its work without reading the mask on the host. Inputs may be strided, and keys may have fewer heads.
         """
 
+    def attend_selected(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        block_shape: BlockShape,
+        scale: float,
+        return_lse: bool,
+        width: int | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """As `attend`, for a mask that a method chose: every row keeps something."""
+        return self.attend(query, key, value, mask, block_shape, scale, return_lse=return_lse, width=width)
+
+    def native(self) -> "Operator":
+        """The same operator in the model's own precision."""
+        return self
+
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Unmasked attention, by the fastest kernel that goes with this back end."""
         grouped = query.shape[1] != key.shape[1]

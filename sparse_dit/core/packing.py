@@ -39,11 +39,20 @@ def _exact_tokens(layout: Layout, device: torch.device) -> Tensor:
 
 
 def take(tokens: Tensor, index: Tensor) -> Tensor:
-    """`tokens[head, index[head]]` for every head. By `index_select`, since Ascend has no bf16 `gather`."""
-    taken = tokens.new_empty(*index.shape, tokens.shape[-1])
-    for head, rows, target in zip(tokens, index, taken, strict=True):
-        torch.index_select(head, 0, rows, out=target)
-    return taken
+    """`tokens[head, index[head]]` for every head, by one `index_select`: on Ascend the fastest way to move rows."""
+    table, rows = _as_table(tokens, index)
+    return table.index_select(0, rows.flatten()).view(*index.shape, tokens.shape[-1])
+
+
+def _as_table(tokens: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens' memory as a contiguous [rows, head_dim], and the indexed rows in it. Ascend would copy a view."""
+    heads, count, head_dim = tokens.shape
+    if tokens.stride(2) != 1 or tokens.stride(0) % head_dim or tokens.stride(1) % head_dim:
+        tokens = tokens.clone(memory_format=torch.contiguous_format)
+    head_step, token_step = tokens.stride(0) // head_dim, tokens.stride(1) // head_dim
+    table = tokens.as_strided(((heads - 1) * head_step + (count - 1) * token_step + 1, head_dim), (head_dim, 1))
+    starts = torch.arange(heads, device=tokens.device, dtype=index.dtype)[:, None] * head_step
+    return table, torch.add(starts, index, alpha=token_step)
 
 
 def invert(order: Tensor) -> Tensor:

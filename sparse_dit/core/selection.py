@@ -1,10 +1,40 @@
 """From scores to kept blocks. Pure torch, with no host synchronisation and nothing that Ascend lacks."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from sparse_dit.core.blocks import block_lengths, block_means
 from sparse_dit.core.budget import Budget
+
+
+class Selection(NamedTuple):
+    """What `clustered` holds from one renewal to the next, beside the order. It covers the free rows and keys."""
+
+    bits: Tensor
+    """Uint8 [heads, rows, bytes]: a bit for each leaf of keys, set if the row keeps it."""
+    counts: Tensor
+    """Float32 [heads, rows]: the blocks' worth of keys that each row keeps."""
+    slope_weights: Tensor
+    """Float32 [heads, groups, 2]: see `compensation.weigh_groups`."""
+    free_pairs: Tensor | int
+    """Query-key pairs that the counts of the whole layer buy."""
+
+    def of_heads(self, heads: slice) -> "Selection":
+        return Selection(self.bits[heads], self.counts[heads], self.slope_weights[heads], self.free_pairs)
+
+
+class Ranking(NamedTuple):
+    """The free units of some rows, by their scores. Counts are in blocks, and held as float32."""
+
+    scores: Tensor
+    """[heads, rows, units]"""
+    descending: Tensor
+    units_per_block: int
+    most: Tensor | None
+    """[heads, rows]: the count at which `top_p` stops each row."""
 
 
 def pooled_log_mass(query: Tensor, key: Tensor, block_shape: tuple[int, int], scale: float) -> Tensor:
@@ -13,45 +43,83 @@ def pooled_log_mass(query: Tensor, key: Tensor, block_shape: tuple[int, int], sc
     return logits + (block_lengths(key.shape[1], block_shape[1], key.device) / block_shape[1]).log()
 
 
-def select(scores: Tensor, log_mass: Tensor | None, budget: Budget) -> Tensor:
-    """The mask of free rows: the pinned columns, and the free ones that score highest. Ties go to the left.
+def select(log_mass: Tensor, budget: Budget) -> Tensor:
+    """The mask of `pooled`'s free rows, from the float32 [heads, rows, columns] estimates of their blocks' masses."""
+    free = slice(budget.free_columns.start, budget.free_columns.stop)
+    share = None if budget.top_p is None else log_mass.nan_to_num().softmax(-1)[..., free]
+    ranking = rank(log_mass[..., free], share, budget, units_per_block=1)
+    return with_pins(keep_best(ranking, even_counts(ranking, budget)), *budget.border[:2])
 
-    Both are float32. `scores` is [..., rows, free columns]. `log_mass`, which only `top_p` needs, is the estimated
-    attention mass of all the columns, normalised or not.
+
+def rank(scores: Tensor, share: Tensor | None, budget: Budget, units_per_block: int) -> Ranking:
+    """`share`, which only `top_p` needs, is each free unit's part of its row's attention."""
+    scores = scores.nan_to_num()
+    descending, units = scores.sort(dim=-1, descending=True, stable=True)
+    if share is None or budget.top_p is None or budget.top_p == 1:
+        return Ranking(scores, descending, units_per_block, None)
+    block_share = share.nan_to_num().gather(-1, units).unflatten(-1, (-1, units_per_block)).sum(-1)
+    held_before = 1 - block_share.sum(-1, keepdim=True) + block_share.cumsum(-1) - block_share
+    most = (held_before < budget.top_p).sum(-1, dtype=torch.float32)
+    has_pins = budget.border.left + budget.border.right > 0
+    return Ranking(scores, descending, units_per_block, most if has_pins else most.clamp(min=1))
+
+
+def even_counts(ranking: Ranking, budget: Budget) -> Tensor:
+    """[heads, rows]: `budget.keep` blocks for every row, or fewer where `top_p` stops it."""
+    return _capped(ranking.scores.new_full(ranking.scores.shape[:2], budget.keep), ranking)
+
+
+def shared_counts(rankings: Sequence[Ranking], budget: Budget) -> list[Tensor]:
+    """For each chunk of a layer's heads, its rows' counts when the layer's blocks go where they remove most error.
+
+    The total is that of `even_counts`, and is known without asking the device. Every row keeps its best block.
     """
-    if budget.keep == 0:
-        chosen = torch.zeros_like(scores, dtype=torch.bool)
-    else:
-        scores = scores.nan_to_num()
-        best, columns = (x[..., : budget.keep] for x in scores.sort(dim=-1, descending=True, stable=True))
-        count: Tensor | int = budget.keep
-        threshold = best[..., -1:]
-        if log_mass is not None and budget.top_p is not None and budget.top_p < 1:
-            count = _count_for_top_p(log_mass.nan_to_num().softmax(-1), columns, budget, budget.top_p)
-            rank = torch.arange(budget.keep, device=scores.device, dtype=torch.float32)
-            threshold = torch.where(rank < count, best, torch.inf).amin(-1, keepdim=True)
-        above, tied = scores > threshold, scores == threshold
-        room = count - above.sum(-1, keepdim=True, dtype=torch.float32)
-        chosen = above | (tied & (tied.float().cumsum(-1) <= room))
-    left, right = (chosen.new_ones(*chosen.shape[:-1], pinned) for pinned in budget.border[:2])
-    return torch.cat([left, chosen, right], dim=-1)
+    # A ragged row's blocks would cost less than the others', so it keeps the average and takes no part.
+    whole_rows = (budget.free_queries.stop - budget.free_queries.start) // budget.block_shape[0]
+    if not budget.shared or budget.keep <= 1 or whole_rows == 0:
+        return [even_counts(ranking, budget) for ranking in rankings]
+    per_block = rankings[0].units_per_block
+    gains = torch.cat([each.descending[:, :whole_rows, per_block:].unflatten(-1, (-1, per_block)).sum(-1) for each in rankings])
+    spare = (budget.keep - 1) * gains.shape[:2].numel()
+    threshold = gains.flatten().sort(descending=True).values[spare - 1]
+    above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in (gains > threshold, gains == threshold))
+    tied_before = tied.cumsum(0, dtype=torch.int32) - tied
+    counts = 1 + above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
+    ragged = gains.new_full((len(gains), len(budget.free_rows) - whole_rows), budget.keep)
+    chunks = torch.cat([counts.float().view(gains.shape[:2]), ragged], 1).split([len(each.scores) for each in rankings])
+    return [_capped(chunk, ranking) for chunk, ranking in zip(chunks, rankings, strict=True)]
 
 
-def _count_for_top_p(share: Tensor, best_columns: Tensor, budget: Budget, top_p: float) -> Tensor:
-    """How many of its best free columns a row takes before they and its pins hold `top_p` of its mass."""
-    free_share = share[..., budget.free_columns.start : budget.free_columns.stop]
-    best_share = free_share.gather(-1, best_columns)
-    held_before = 1 - free_share.sum(-1, keepdim=True) + best_share.cumsum(-1) - best_share
-    count = (held_before < top_p).sum(-1, keepdim=True, dtype=torch.float32)
-    return count if budget.border.left + budget.border.right else count.clamp(min=1)
+def _capped(counts: Tensor, ranking: Ranking) -> Tensor:
+    return counts if ranking.most is None else torch.minimum(counts, ranking.most)
+
+
+def keep_best(ranking: Ranking, counts: Tensor) -> Tensor:
+    """Bool [heads, rows, units]: each row's best `counts` blocks' worth of units. Ties go to the left."""
+    units = counts[..., None] * ranking.units_per_block
+    threshold = ranking.descending.gather(-1, (units - 1).clamp(min=0).long())
+    above, tied = ranking.scores > threshold, ranking.scores == threshold
+    room = units - above.sum(-1, keepdim=True, dtype=torch.float32)
+    return above | (tied & (tied.float().cumsum(-1) <= room))
+
+
+def with_pins(chosen: Tensor, left: int, right: int) -> Tensor:
+    pins = chosen.new_ones(*chosen.shape[:-1], left), chosen.new_ones(*chosen.shape[:-1], right)
+    return torch.cat([pins[0], chosen, pins[1]], dim=-1)
+
+
+def count_free_pairs(counts: Tensor, budget: Budget) -> Tensor | int:
+    """Query-key pairs that the free rows' `counts` buy. Only `top_p` makes that depend on the data."""
+    if budget.top_p is None:
+        return len(counts) * budget.free_pairs
+    queries = budget.free_queries
+    row_lengths = block_lengths(queries.stop - queries.start, budget.block_shape[0], counts.device).long()
+    return (counts.sum(0).long() * row_lengths).sum() * budget.block_shape[1]
 
 
 def count_pairs(mask: Tensor, budget: Budget) -> Tensor | int:
-    """Query-key pairs kept, given the mask [heads, free rows, columns]. Only `top_p` makes it depend on the data."""
-    heads = len(mask)
+    """Query-key pairs kept, pins included, given `pooled`'s mask [heads, free rows, columns]."""
     if budget.top_p is None:
-        return heads * budget.kept_pairs
-    free, queries = budget.free_columns, budget.free_queries
-    blocks_kept = mask[..., free.start : free.stop].sum((0, 2))
-    row_lengths = block_lengths(queries.stop - queries.start, budget.block_shape[0], mask.device).long()
-    return heads * budget.pinned_pairs + (blocks_kept * row_lengths).sum() * budget.block_shape[1]
+        return len(mask) * budget.kept_pairs
+    counts = mask[..., budget.free_columns.start : budget.free_columns.stop].sum(-1)
+    return len(mask) * budget.pinned_pairs + count_free_pairs(counts, budget)

@@ -1,94 +1,118 @@
-"""The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to fuse some."""
+"""The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to replace some."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sparse_dit.core import compensation, runs, scoring
+from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, block_means, count_blocks, from_bits, stretch
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import ABSENT, StandIns, merge, select_and_summarise
+from sparse_dit.core.compensation import StandIns
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
-from sparse_dit.core.selection import count_pairs, pooled_log_mass, select
+from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, select, with_pins
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Ordered tokens, the blocks that their rows keep, and the stand-ins for the others."""
+class Groups(NamedTuple):
+    """Tokens in their order, and the mean of each group of the free ones."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor
-    stand_ins: StandIns
+    tokens: Tensor
+    mean: Tensor
 
 
 class Stages:
-    """`pooled` and `execute` fill `call.output`, and return the query-key pairs that they computed."""
-
     chunk_tokens = 1 << 18
     """Heads x tokens that go through the stages at once."""
+    lean = False
+    """Whether calls leave out the centroid pass: see `compensation`."""
+    leaf_size = UNIT_SIZE
+    """The keys are ordered and scored down to runs of this many."""
 
     def pooled(self, call: Call) -> Tensor | int:
-        query = pack(call.query, call.query_layout)
-        key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
-        free = call.budget.free_queries
-        mask = select_pooled(query, key, call)
-        (output,) = call.attend_blocks(query[:, free], key, value, mask, lse=False)
-        unpack(output, free.start, call.query_layout, call.output)
-        call.attend_dense_rows(query, key, value)
-        return count_pairs(mask, call.budget)
+        """Fill `call.output` by the `pooled` method, and return the query-key pairs computed."""
+        pairs: Tensor | int = 0
+        for _, part in call.head_chunks(self.chunk_tokens):
+            query = pack(part.query, part.query_layout)
+            key, value = pack(part.key, part.key_layout), pack(part.value, part.key_layout)
+            budget, mask = part.budget, select_pooled(query, key, part)
+            inputs = query[None, :, budget.free_queries], key[None], value[None], mask[None]
+            output, _ = part.backend.attend_selected(*inputs, budget.block_shape, part.scale, False, budget.width)
+            unpack(output[0], budget.free_queries.start, part.query_layout, part.output)
+            part.attend_dense_rows(query, key, value)
+            pairs = pairs + count_pairs(mask, budget)
+        return pairs
 
     def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
         return cluster_orders(query, key)
 
-    def probe_errors(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
-        """[candidates, heads]: the squared error of the queries `probes`, one in each row that `query_index` lists.
+    def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> runs.Runs:
+        return runs.gather_runs(tokens, index, run_size)
 
-        Both indices have the heads of one candidate order after those of another.
-        """
-        query = call.query.index_select(1, probes)
-        key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
-        dense = call.backend.dense(query[None], key[None], value[None], call.scale)[0].float()
-        candidates = zip(query_index.split(len(query)), key_index.split(len(query)), strict=True)
-        outputs = (_attend_probes(call, query.float(), _plan(call, *indices)) for indices in candidates)
-        return torch.stack([(output - dense).square().sum((1, 2)) for output in outputs])
+    def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
+        return scoring.mean_shares(query, mean_key, lift, own, scale)
 
-    def plan(self, call: Call, order: Order) -> Plan:
-        """Gather the tokens, select blocks and summarise the rest. This plan leaves out the rows of the border."""
-        query_index = source_index(order.query, call.query_layout)[:, call.budget.free_queries]
-        return _plan(call, query_index, source_index(order.key, call.key_layout))
+    def attend(self, call: Call, order: Order, selection: Selection) -> None:
+        """Fill `call.output` by the `clustered` method. The stages below are its parts."""
+        budget = call.budget
+        query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
+        query = take(call.query, query_index[:, budget.free_queries])
+        key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
+        kept = from_bits(selection.bits, key.mean.shape[1] * GROUP_SIZE // self.leaf_size)
+        stand_ins = self.stand_ins(call, query, key, value, kept, selection.slope_weights)
+        skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
+        skipped = compensation.add_first_order(skipped, query, stand_ins)
+        exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)
+        for span in budget.dense_queries:
+            queries = take(call.query, query_index[:, span])
+            dense = call.backend.dense(queries[None], key.tokens[None], value.tokens[None], call.scale)
+            # Pinned tokens keep their places in every order.
+            unpack(dense[0], span.start, call.query_layout, call.output)
+        self.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse)
 
-    def execute(self, call: Call, order: Order, plan: Plan) -> Tensor | int:
-        exact, lse = call.attend_blocks(plan.query, plan.key, plan.value, plan.mask, lse=True)
-        rows = [merge(plan.query, exact, lse, plan.stand_ins, call.budget.block_shape[0], call.scale)]
-        for span in call.budget.dense_queries:
-            queries = take(call.query, source_index(order.query, call.query_layout)[:, span])
-            dense = call.backend.dense(queries[None], plan.key[None], plan.value[None], call.scale)[0]
-            rows.insert(0 if span.start < call.budget.free_queries.start else len(rows), dense)
-        ordered = torch.cat(rows, dim=1) if len(rows) > 1 else rows[0]
-        video = order.query.shape[1]
-        unpack(take(ordered, invert(order.query)), 0, call.query_layout, call.output)
-        unpack(ordered[:, video:], video, call.query_layout, call.output)
-        return count_pairs(plan.mask, call.budget)
+    def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
+        ordered = take(tokens, index)
+        return Groups(ordered, compensation.group_means(ordered[:, free]))
+
+    def stand_ins(
+        self, call: Call, query: Tensor, key: Groups, value: Groups, kept: Tensor, slope_weights: Tensor
+    ) -> StandIns:
+        """For the free rows' queries. `kept` is bool [heads, rows, free leaves]."""
+        keys, values = key.tokens[:, call.budget.free_keys], value.tokens[:, call.budget.free_keys]
+        slope = compensation.find_slope(keys, values, key.mean, slope_weights, call.scale)
+        row_size = call.budget.block_shape[0]
+        if self.lean:
+            return StandIns(key.mean, value.mean, compensation.lean_bias(kept, self.leaf_size), None, slope, row_size)
+        centroid = block_means(query, GROUP_SIZE)
+        kept = stretch(kept, row_size // GROUP_SIZE, 1)[:, : centroid.shape[1]]
+        bias, missed = compensation.centroid_pass(centroid, keys.float(), values.float(), key.mean, kept, call.scale)
+        return StandIns(key.mean, value.mean, bias, missed - centroid @ slope.float(), slope, GROUP_SIZE)
+
+    def attend_stand_ins(self, query: Tensor, stand_ins: StandIns, scale: float) -> tuple[Tensor, Tensor]:
+        return compensation.attend_stand_ins(query, stand_ins, scale)
+
+    def attend_kept(self, call: Call, query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        """The output and log-sum-exp of the free rows over the keys that they keep, pins included."""
+        budget, unit = call.budget, call.budget.unit
+        pins = budget.free_keys.start // unit, count_blocks(budget.key_tokens - budget.free_keys.stop, unit)
+        mask = with_pins(kept[..., :: unit // self.leaf_size], *pins)
+        width = None if budget.shared else sum(pins) + budget.keep * budget.block_shape[1] // unit
+        output, lse = call.backend.attend_selected(
+            query[None], key[None], value[None], mask[None], (budget.block_shape[0], unit), call.scale, True, width
+        )
+        assert lse is not None
+        return output[0], lse[0]
+
+    def merge_and_scatter(
+        self, call: Call, order: Order, exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor
+    ) -> None:
+        """Write the free rows of `call.output`, each token to its place in the model's sequence."""
+        free, merged = call.budget.free_queries, compensation.merge(exact, exact_lse, skipped, skipped_lse)
+        unpack(take(merged, invert(order.query[:, free])), free.start, call.query_layout, call.output)
 
 
 def select_pooled(query: Tensor, key: Tensor, call: Call) -> Tensor:
     """The mask of the free rows, from the packed query and key."""
     budget = call.budget
-    log_mass = pooled_log_mass(query[:, budget.free_queries], key, budget.block_shape, call.scale)
-    return select(log_mass[..., budget.free_columns.start : budget.free_columns.stop], log_mass, budget)
-
-
-def _plan(call: Call, query_index: Tensor, key_index: Tensor) -> Plan:
-    query, key, value = take(call.query, query_index), take(call.key, key_index), take(call.value, key_index)
-    return Plan(query, key, value, *select_and_summarise(query, key, value, call.budget, call.scale))
-
-
-def _attend_probes(call: Call, query: Tensor, plan: Plan) -> Tensor:
-    """Each query under the row of the plan that has its number."""
-    kept = plan.mask[..., None].expand(-1, -1, -1, call.budget.block_shape[1]).flatten(2)
-    logits = torch.where(kept[..., : call.budget.key_tokens], (query * call.scale) @ plan.key.float().mT, ABSENT)
-    exact = logits.softmax(-1) @ plan.value.float()
-    return merge(query, exact, logits.logsumexp(-1), plan.stand_ins, 1, call.scale)
+    return select(pooled_log_mass(query[:, budget.free_queries], key, budget.block_shape, call.scale), budget)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import GROUP_SIZE
+from sparse_dit.core.blocks import GROUP_SIZE
+from sparse_dit.core.selection import Selection
+from sparse_dit.methods.selecting import make_selection
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
@@ -13,14 +15,25 @@ from sparse_dit.methods.probing import best_order
 from sparse_dit.methods.slot import Slot
 
 
-def attend_clustered(call: Call, stages: Stages, slot: Slot) -> Tensor | int:
+def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
     order = current_order(call, stages, slot)
-    pairs: Tensor | int = 0
+    selection = current_selection(call, stages, slot, order, sparsity)
     for heads, part in call.head_chunks(stages.chunk_tokens):
-        part_order = order if part is call else order.of_heads(heads)
-        pairs = pairs + stages.execute(part, part_order, stages.plan(part, part_order))
-    return pairs
+        stages.attend(part, order.of_heads(heads), selection.of_heads(heads))
+    return len(call.query) * call.budget.pinned_pairs + selection.free_pairs
+
+
+def current_selection(call: Call, stages: Stages, slot: Slot, order: Order, sparsity: float) -> Selection:
+    """The slot's selection, made first if the order is new or the run has moved on to another sparsity."""
+    if slot.sparsity != sparsity:
+        slot.selections, slot.sparsity = {}, sparsity
+    budget = call.budget
+    # Branches whose budgets differ by a block, for the length of their texts, still share a selection.
+    covered = budget.free_queries.start, budget.free_queries.stop, budget.free_columns
+    if covered not in slot.selections:
+        slot.selections[covered] = make_selection(call, stages, order)
+    return slot.selections[covered]
 
 
 def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
@@ -29,19 +42,20 @@ def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
     sizes = (len(call.query), call.query_layout.video_tokens, layout.video_tokens)
     made_for = (*sizes, layout.grid, call.budget.block_shape, call.key.device)
     if slot.order is None or slot.clustered_heads is None or slot.made_for != made_for:
-        slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
-        slot.made_for = made_for
+        slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call, stages)])
+        slot.made_for, slot.selections = made_for, {}
     elif slot.stale:
         slot.order = _clusters(call, stages).for_heads(slot.clustered_heads, otherwise=slot.order)
+        slot.selections = {}
     slot.stale = False
     return slot.order
 
 
-def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
+def _sides(call: Call, stages: Stages) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
     """For queries, then keys: the tokens that may move, the block size and the leaf size."""
     budget = call.budget
     query_size, key_size = budget.block_shape
-    return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, GROUP_SIZE)
+    return (budget.free_queries, query_size, query_size if stages.lean else GROUP_SIZE), (budget.free_keys, key_size, stages.leaf_size)
 
 
 def _raster(call: Call) -> Order:
@@ -51,17 +65,17 @@ def _raster(call: Call) -> Order:
     )
 
 
-def _positional(call: Call) -> list[Order]:
+def _positional(call: Call, stages: Stages) -> list[Order]:
     grid = call.key_layout.grid
     if grid is None:
         return [_raster(call)]
-    boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
+    boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call, stages))
     return [Order(*(order.expand(len(call.key), -1) for order in boxes)), _raster(call)]
 
 
 def _clusters(call: Call, stages: Stages) -> Order:
     order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
-    start, sides = call.key_layout.video_start, _sides(call)
+    start, sides = call.key_layout.video_start, _sides(call, stages)
     for heads, part in call.head_chunks(stages.chunk_tokens):
         movable = (
             Side(tokens[:, start + free.start : start + free.stop], *sizes)

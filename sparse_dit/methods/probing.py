@@ -11,7 +11,12 @@ from torch import Tensor
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
-from sparse_dit.core.packing import invert, source_index
+from sparse_dit.core.packing import invert, pack
+from sparse_dit.core import compensation
+from sparse_dit.core.blocks import GROUP_SIZE, stretch
+from sparse_dit.core.runs import for_estimates
+from sparse_dit.core.selection import even_counts, keep_best
+from sparse_dit.methods.selecting import rank_rows
 from sparse_dit.core.stages import Stages
 
 PROBES = 64
@@ -19,8 +24,7 @@ PROBES = 64
 
 def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Order, Tensor]:
     """For each head, the candidate of least error; and the bool [heads] that took the first one."""
-    # Fused stages hold the keys and values of every candidate at once.
-    chunks = call.head_chunks(stages.chunk_tokens // 2)
+    chunks = call.head_chunks(stages.chunk_tokens)
     errors = [_errors(part, stages, [order.of_heads(heads) for order in candidates]) for heads, part in chunks]
     choice = torch.cat(errors, dim=1).nan_to_num(torch.inf).argmin(0)
     best = candidates[0]
@@ -36,14 +40,43 @@ def _probes(count: int, start: int, stop: int, device: torch.device) -> Tensor:
 
 def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     """[candidates, heads]: the squared error of the probes' outputs."""
-    row_size, free, layout = call.budget.block_shape[0], call.budget.free_queries, call.query_layout
-    device = call.query.device
-    positions = _probes(PROBES, free.start, free.stop, device)
-    query_order, key_order = (torch.cat(side) for side in zip(*candidates, strict=True))
-    query_order = query_order.float()
-    # Only the rows in which the probes fall under each order are planned.
-    starts = invert(query_order).float().index_select(1, positions).div(row_size).floor() * row_size
-    members = (starts[..., None] + torch.arange(row_size, device=device)).flatten(1).clamp(max=free.stop - 1)
-    query_index = query_order.gather(1, members.long()).to(torch.int32) + layout.video_start
-    key_index = source_index(key_order, call.key_layout)
-    return stages.probe_errors(call, query_index, key_index, positions + layout.video_start)
+    free, layout = call.budget.free_queries, call.query_layout
+    positions = _probes(PROBES, free.start, free.stop, call.query.device)
+    query = call.query.index_select(1, positions + layout.video_start)
+    key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
+    dense = call.backend.native().dense(query[None], key[None], value[None], call.scale)[0].float()
+    outputs = (_attend_probes(call, stages, query, order, positions) for order in candidates)
+    return torch.stack([(output - dense).square().sum((1, 2)) for output in outputs])
+
+
+def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, positions: Tensor) -> Tensor:
+    """Each probe's output under the order, were its row to keep the average number of blocks. The slope is left out."""
+    budget, scale = call.budget, call.scale
+    ranking, _, rows, key, value = rank_rows(call, stages, _rows_around(call, order, positions), order.key)
+    kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // stages.leaf_size)
+
+    keys, values = for_estimates(key.tokens), for_estimates(value.tokens)
+    free_keys, free_values = keys[:, budget.free_keys], values[:, budget.free_keys]
+    mean_key, mean_value = compensation.group_means(free_keys), compensation.group_means(free_values)
+    if stages.lean:
+        bias, missed = compensation.lean_bias(kept, stages.leaf_size), torch.zeros_like(query)
+    else:
+        centroid = rows.mean[:, :: budget.block_shape[0] // GROUP_SIZE]
+        bias, missed = compensation.centroid_pass(centroid, free_keys, free_values, mean_key, kept, scale)
+
+    query = query.to(keys.dtype) * scale
+    logits = query @ keys.mT
+    absent = torch.where(kept, 0.0, compensation.ABSENT).to(keys.dtype)
+    logits[..., budget.free_keys].unflatten(-1, (kept.shape[2], -1)).add_(absent[..., None])
+    weights = torch.cat([logits, (query @ mean_key.mT + bias).to(keys.dtype)], dim=-1).softmax(-1)
+    exact, skipped = weights.split([budget.key_tokens, mean_key.shape[1]], dim=-1)
+    return (exact @ values).float() + skipped @ mean_value + skipped.sum(-1, keepdim=True) * missed
+
+
+def _rows_around(call: Call, order: Order, positions: Tensor) -> Tensor:
+    """Int32 [heads, probes x row size]: the tokens of each probe's row under the order, its own run first."""
+    row_size, free = call.budget.block_shape[0], call.budget.free_queries
+    place = invert(order.query).float().index_select(1, positions)[..., None]
+    offsets = (place // GROUP_SIZE * GROUP_SIZE + torch.arange(row_size, device=place.device)) % row_size
+    members = (place // row_size * row_size + offsets).flatten(1).clamp(max=free.stop - 1)
+    return order.query.float().gather(1, members.long()).to(torch.int32) + call.query_layout.video_start

@@ -1,11 +1,12 @@
-"""The order of one sample in one layer, and when it is renewed."""
+"""The order and the selection of one sample in one layer, and when they are renewed."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.selection import Selection
 
 
 def renewal_interval(total_steps: int) -> int:
@@ -20,6 +21,10 @@ class Slot:
     order: Order | None = None
     clustered_heads: Tensor | None = None
     """Bool [heads]. The other heads chose a positional order, which never needs renewing."""
+    selections: dict[Hashable, Selection] = field(default_factory=dict)
+    """By the free rows and keys that each covers. Branches whose texts differ in length still cover the same."""
+    sparsity: float | None = None
+    """What the selections were made for."""
     stale: bool = False
     made_at: int | None = None
     made_for: Hashable = None

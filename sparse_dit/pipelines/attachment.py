@@ -113,8 +113,7 @@ class Attachment:
         forward.ranks = ulysses.ranks_of(self.model, self.layers[0].module.processor)
         short_below = self._short_below(forward)
         for layer in self.layers:
-            state = layer.state
-            state.forward, state.short_below, state.traced_short = forward, short_below, False
+            layer.state.forward, layer.state.short_below = forward, short_below
 
     def end_pass(self, failed: bool) -> None:
         generation = getattr(self._thread, "generation", None)
@@ -122,9 +121,9 @@ class Attachment:
             return
         for layer in self.layers:
             state = layer.state
-            if state.traced_short:
+            if layer.traced_short:
                 generation.run.count_dense(reasons.too_short(f"at least {state.short_below}"))
-            state.forward, state.traced_short = None, False
+            state.forward, layer.traced_short = None, False
         self._thread.generation = None
         generation.end_pass(failed)
 

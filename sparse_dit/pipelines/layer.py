@@ -54,8 +54,6 @@ class PassState(threading.local):
         self.forward: Forward | None = None
         self.short_below = 0
         """Shorter sequences are sure to go to the model's own attention. Compiled code guards this value."""
-        self.traced_short = False
-        """Set by compiled code that has made such a call, for the end of the pass to count."""
 
 
 class Layer:
@@ -63,6 +61,8 @@ class Layer:
         self.module, self.place = module, place
         self._generations, self._call_per_sample = generations, call_per_sample
         self.state = PassState()
+        self.traced_short = False
+        """Set by compiled code that left a short call to the model. Dynamo replays no write to a thread's own state."""
         self.handle = new_handle(self)
 
     def attend(self, call: LayerCall) -> Tensor | None:

@@ -163,7 +163,7 @@ def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], 
     if is_dynamo_compiling():
         if not _is_short(layer, args, kwargs) or kwargs.get("all_perturbed") or _scores_are_skipped(attn):
             return False
-        layer.state.traced_short = True
+        layer.traced_short = True
         return True
     forward = layer.state.forward
     if forward is None or not forward.left_to_model or kwargs.get("all_perturbed") or "_diffusers_hook" in vars(attn):

@@ -58,14 +58,14 @@ def attend(
             elif route.method == "pooled":
                 kept = kept + attend_pooled(call, stages)
             else:
-                kept = kept + attend_clustered(call, stages, slots[sample] if slots else Slot())
+                kept = kept + attend_clustered(call, stages, slots[sample] if slots else Slot(), config.sparsity)
     return Result(output, kept, total)
 
 
 def budgets(query: Tensor, layouts: Sequence[Layout], config: SparseConfig, route: Route) -> list[Budget]:
     """One for each sample."""
     return [
-        make_budget(layout, _query_layout(query, layout).packed_tokens, config, route.block_shape) for layout in layouts
+        make_budget(layout, _query_layout(query, layout).packed_tokens, config, route.block_shape, route.unit_size) for layout in layouts
     ]
 
 

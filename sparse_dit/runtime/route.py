@@ -23,6 +23,8 @@ class Route(NamedTuple):
     """Set where no sparse back end would beat dense attention. Every call then runs dense, for this reason."""
     precision_note: str | None = None
     """Why 8 bits were asked for and are not used."""
+    unit_size: int | None = None
+    """How many keys `clustered` chooses at a time. None for whole blocks, which a `block_shape` setting asks for."""
 
 
 def skips_blocks(config: SparseConfig) -> bool:
@@ -43,4 +45,5 @@ def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route
     dense_reason = backends.slower_than_dense(config.backend, backend, query)
     backend, precision_note = backends.at_precision(backend, query, config.precision)
     block_shape = config.block_shape or backend.block_shape
-    return Route(backend, method, block_shape, min_tokens, notes, dense_reason, precision_note)
+    unit_size = None if config.block_shape else backend.unit_size
+    return Route(backend, method, block_shape, min_tokens, notes, dense_reason, precision_note, unit_size)

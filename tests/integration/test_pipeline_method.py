@@ -19,9 +19,11 @@ def python(code, folder=ROOT):
 
 def test_the_public_names():
     assert sorted(sparse_dit.__all__) == [
+        "SparseAttention",
         "SparseAttnProcessor",
         "SparseConfig",
         "block_sparse_attention",
+        "register_model",
         "sparse_attention",
     ]
     assert all(getattr(sparse_dit, name).__name__ == name for name in sparse_dit.__all__)

@@ -17,6 +17,7 @@ class AscendBackend(Backend):
 
     # Not measured by us. In Blitz's published times, sparsity 0.7 loses at 4,096 tokens and wins at 10,000.
     min_tokens = 8192
+    unit_size = None
     chips: tuple[str, ...] = ("A2", "A3")
     source: tuple[str, str]
     """The module that brings the operator, and the operator's name."""

@@ -60,15 +60,40 @@ class TritonBackend(Backend):
         return_lse: bool = False,
         width: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        from sparse_dit.backends.cuda.launch import attend_masked
+        from sparse_dit.backends.cuda.blocks import attend_masked
 
-        output, lse = attend_masked(query, key, value, mask, block_shape, scale, causal)
-        return output, lse if return_lse else None
+        return attend_masked(query, key, value, mask, block_shape, scale, causal, return_lse, self.precision == "8bit")
+
+    def eight_bit(self, query: Tensor) -> Backend | str:
+        if query.dtype == torch.float32:
+            return "the 8-bit kernels take bfloat16 or float16, not float32"
+        if not interpreting() and capability(query.device) < (8, 9):
+            return "the 8-bit kernels need FP8, which came with compute capability 8.9 (Ada)"
+        return _EIGHT_BIT
 
     def stages(self) -> Stages:
         from sparse_dit.backends.cuda.stages import FusedStages
 
-        return FusedStages()
+        return FusedStages(eight_bit=self.precision == "8bit")
+
+
+class EightBitBackend(TritonBackend):
+    """INT8 logits and FP8 values: see `triton.quantise`."""
+
+    precision = "8bit"
+
+    def native(self) -> Backend:
+        return TritonBackend()
+
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        from sparse_dit.backends.cuda.blocks import attend_masked
+        from sparse_dit.backends.cuda.precompile import precompile
+
+        precompile(query.device, query.dtype, query.shape[3], eight_bit=True)
+        return attend_masked(query, key, value, None, self.block_shape, scale, False, False, eight_bit=True)[0]
+
+
+_EIGHT_BIT = EightBitBackend()
 
 
 @functools.cache

@@ -1,6 +1,5 @@
-"""Launching the attention kernel that suits the device."""
+"""Launching the attention kernel that suits the device. Tensors are [batch, heads, tokens, head_dim]."""
 
-import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -9,20 +8,41 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.flash import flash_attention
 from sparse_dit.backends.triton.device import capability, interpreting
-from sparse_dit.backends.triton.tiles import TILE, TileLists, list_tiles, precision, vector_strides, vectorised
-from sparse_dit.core.blocks import count_blocks
+from sparse_dit.backends.triton.tiles import TILE, TileLists, vector_strides, vectorised
 
 
-class StandInTiles(NamedTuple):
-    """`compensation.StandIns` as the kernels read them: groups padded to whole tiles, and everything contiguous."""
+class Scales(NamedTuple):
+    """What turns 8-bit tokens back into numbers. All are float32, for a batch of one."""
 
+    query: Tensor
+    """[heads, queries], padded to whole tiles."""
     key: Tensor
-    """[heads, groups + 128, head_dim]. The last tile starts with the transposed slope."""
+    """[key heads, tiles]; or with stand-ins, one for each entry of the lists."""
     value: Tensor
+    """[key heads, head_dim], as is `value_mean`."""
+    value_mean: Tensor
+
+
+class Operands(NamedTuple):
+    """What the tensor cores multiply. For a `clustered` call the summaries lie behind the keys and values.
+
+    Those are, in whole tiles: the mean keys and then the transposed slope; and the mean values.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_tokens: int
+    key_tokens: int
+    scales: Scales | None = None
+
+
+class StandInTables(NamedTuple):
+    """The rest of `compensation.StandIns`, float32 and for every 64 queries, and the order of the work."""
+
     bias: Tensor
     shift: Tensor
-    targets: Tensor
-    """Int32 [heads, queries]: the token of the output that each query's result goes to."""
+    schedule: Tensor
 
 
 def on_device(tensor: Tensor) -> AbstractContextManager[object]:
@@ -42,97 +62,52 @@ def computable(tokens: Tensor) -> Tensor:
     return vectorised(tokens.float() if interpreting() and tokens.dtype == torch.bfloat16 else tokens)
 
 
-def attend_masked(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: tuple[int, int], scale: float, causal: bool
-) -> tuple[Tensor, Tensor]:
-    dtype = query.dtype
-    query, key, value, scale = kernel_inputs(query, key, value, scale)
-    output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-    with on_device(query):
-        lists = list_tiles(mask, block_shape, query.shape[2], key.shape[2], causal)
-        lse = attend_tiles(query, key, value, output, lists, scale, causal)
-    return output.to(dtype), lse
+def suits_hopper(tokens: Tensor) -> bool:
+    return not interpreting() and tokens.dtype != torch.float32 and capability(tokens.device) == (9, 0)
 
 
 def attend_tiles(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
+    operands: Operands,
     lists: TileLists,
+    output: Tensor,
     scale: float,
+    row_size: int = TILE.value,
     causal: bool = False,
-    stand_ins: StandInTiles | None = None,
+    stand_ins: StandInTables | None = None,
+    targets: Tensor | None = None,
 ) -> Tensor:
-    """Fill `output` from `kernel_inputs`, all [batch, heads, tokens, head_dim].
+    """Fill `output`, and return the log-sum-exp. `row_size` queries share a row of the lists.
 
-    Returns the log-sum-exp; with stand-ins, which need a batch of one, an empty tensor in its place.
+    With stand-ins, query i's result goes to the token `targets[head, i]`, and the log-sum-exp is left empty.
     """
-    batch, heads, tokens, head_dim = query.shape
-    lse = torch.empty((0,) if stand_ins else (batch, heads, tokens), dtype=torch.float32, device=query.device)
-    # Without stand-ins the kernels never read these, but they still need arguments of the right types.
-    extra = stand_ins or StandInTiles(key[0], value[0], lse, lse, lists.counts)
-    shared = (
-        *(extra.bias, extra.shift, extra.value.shape[1] // TILE.value),
-        *(output, lse, extra.targets, extra.targets.stride(0), *vector_strides(output)),
-        *(lists.tiles, lists.counts, lists.tiles.shape[-1], lists.row_size),
-        *(heads, heads // key.shape[1], tokens, key.shape[2], int(causal), scale),
-    )
-    if _suits_hopper(query):
-        from sparse_dit.backends.cuda.hopper import HALF, hopper_attention
-
-        items = batch * heads * count_blocks(tokens, TILE.value)
-        hopper_attention[(min(items, multiprocessors(query.device)),)](
-            _descriptor(query, HALF.value),
-            *(_descriptor(x, TILE.value) for x in (key, value, extra.key[None], extra.value[None])),
-            torch.zeros(1, dtype=torch.int32, device=query.device),
-            items,
-            *shared,
-            STAND_INS=stand_ins is not None,
-            num_warps=4,
-            # The 65,536 registers over 12 warps; the roles then share them out unevenly.
-            maxnreg=168,
-        )
-        return lse
-
-    options = _flash_options(query)
-    flash_attention[(batch * heads * count_blocks(tokens, options["QUERIES"]),)](
-        *(query, key, value, *vector_strides(query), *vector_strides(key), *vector_strides(value)),
-        *(extra.key, extra.value, *shared),
-        HEAD_DIM=head_dim,
-        STAND_INS=stand_ins is not None,
-        PRECISION=precision(query.dtype),
-        **options,
+    batch, heads = operands.query.shape[:2]
+    lse = output.new_empty((0,) if stand_ins else (batch, heads, operands.query_tokens), dtype=torch.float32)
+    batch_stride, head_stride, token_stride = vector_strides(output)
+    attend = flash_attention
+    if suits_hopper(output):
+        from sparse_dit.backends.cuda.hopper.attention import hopper_attention as attend
+    attend(
+        operands.query,
+        operands.key,
+        operands.value,
+        lists=lists,
+        stand_ins=stand_ins,
+        scales=operands.scales,
+        output_ptr=output,
+        output_batch_stride=batch_stride,
+        output_head_stride=head_stride,
+        output_token_stride=token_stride,
+        lse_ptr=lse,
+        index_ptr=lists.counts if targets is None else targets,
+        index_stride=0 if targets is None else targets.stride(0),
+        heads=heads,
+        heads_per_key=heads // operands.key.shape[1],
+        query_tokens=operands.query_tokens,
+        key_tokens=operands.key_tokens,
+        row_size=row_size,
+        width=lists.entries.shape[-1],
+        stand_in_tiles=0 if stand_ins is None else stand_ins.bias.shape[2] // TILE.value,
+        causal=int(causal),
+        scale=scale,
     )
     return lse
-
-
-def _suits_hopper(query: Tensor) -> bool:
-    return not interpreting() and query.dtype != torch.float32 and capability(query.device) == (9, 0)
-
-
-def _flash_options(query: Tensor) -> dict[str, int]:
-    """Tiles that fit the 99 KB of shared memory that the smallest supported GPUs have."""
-    if interpreting():
-        return {"QUERIES": 128, "KEYS": 64}
-    if query.dtype == torch.float32:
-        return {"QUERIES": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
-    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    return 2 if interpreting() else torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _descriptor(tokens: Tensor, tile: int) -> object:
-    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(tokens, [1, 1, tile, tokens.shape[-1]], _shared_layout())
-
-
-@functools.cache
-def _shared_layout() -> object:
-    from triton.experimental.gluon.language import NVMMASharedLayout
-
-    return NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)

@@ -10,8 +10,12 @@ import torch
 import triton
 
 from sparse_dit.backends.cuda.launch import on_device
-from sparse_dit.backends.cuda.planning import make_plan
-from sparse_dit.backends.cuda.probes import probe_errors
+from sparse_dit.backends.cuda import clustered
+from sparse_dit.backends.cuda.blocks import attend_masked
+from sparse_dit.backends.triton.runs import gather_runs
+from sparse_dit.backends.triton.scoring import mean_shares
+from sparse_dit.core.selection import Selection
+from sparse_dit.core.scoring import OwnKeys
 from sparse_dit.backends.reference import ReferenceBackend
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import recording
@@ -27,13 +31,13 @@ _TOKENS = 256
 
 
 @functools.cache
-def precompile(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
-    """Kernels are compiled for a dtype and a head size, and for nothing else."""
+def precompile(device: torch.device, dtype: torch.dtype, head_dim: int, eight_bit: bool) -> None:
+    """Kernels are compiled for a dtype, a head size and a precision, and for nothing else."""
     if interpreting():
         return
     tokens = torch.empty(1, _TOKENS, head_dim, dtype=dtype, device=device)
     with recording() as compilations:
-        _smallest_call(tokens)
+        _smallest_call(tokens, eight_bit)
 
     def attempt(compile_kernel: Callable[[], None]) -> None:
         with on_device(tokens):
@@ -49,10 +53,14 @@ def precompile(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
         logger.debug("a kernel did not compile ahead of its launch: %r", error)
 
 
-def _smallest_call(tokens: torch.Tensor) -> None:
+def _smallest_call(tokens: torch.Tensor, eight_bit: bool) -> None:
     layout, budget = Layout(_TOKENS), Budget(_TOKENS, _TOKENS, (128, 128), Border(), keep=1)
     call = Call(tokens, tokens, tokens, tokens, layout, layout, budget, ReferenceBackend(), 1.0)
-    index = tokens.new_empty(1, _TOKENS, dtype=torch.int32)
-    make_plan(call, index, index, budget.free_rows).run(call.output)
+    index, floats = tokens.new_empty(1, _TOKENS, dtype=torch.int32), tokens.float()
+    selection = Selection(index.new_empty(1, 2, 1, dtype=torch.uint8), floats[:, 0, :2], floats[:, :4, :2], 0)
+    clustered.attend(call, index, index, selection, eight_bit)
     cluster_orders(Side(tokens, 128, 128), Side(tokens, 128, 64))
-    probe_errors(call, index, index, tokens.new_empty(budget.rows, dtype=torch.int64))
+    gather_runs(tokens, index, 64, tokens, floats, floats)
+    mean_shares(tokens, floats, floats, OwnKeys(floats, floats), 1.0)
+    if eight_bit:
+        attend_masked(tokens[None], tokens[None], tokens[None], None, (128, 128), 1.0, False, False, eight_bit)

@@ -2,25 +2,30 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from sparse_dit.backends.cuda import launch
+from sparse_dit.backends.cuda import clustered, launch
+from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.launch import on_device
-from sparse_dit.backends.cuda.planning import FusedPlan, choose, make_plan
 from sparse_dit.backends.cuda.precompile import precompile
-from sparse_dit.backends.cuda.probes import probe_errors
-from sparse_dit.backends.triton import ordering
-from sparse_dit.core.budget import Budget
+from sparse_dit.backends.triton import ordering, runs, scoring, selection
+from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
-from sparse_dit.core.selection import count_pairs, pooled_log_mass
-from sparse_dit.core.stages import Plan, Stages
+from sparse_dit.core.runs import Runs
+from sparse_dit.core.scoring import OwnKeys
+from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass
+from sparse_dit.core.stages import Stages
 
 
 class FusedStages(Stages):
     chunk_tokens = 1 << 20
+
+    def __init__(self, eight_bit: bool) -> None:
+        self.eight_bit = eight_bit
 
     def pooled(self, call: Call) -> Tensor | int:
         budget, layout = call.budget, call.query_layout
@@ -29,44 +34,37 @@ class FusedStages(Stages):
         in_place = len(layout.spans()) == 1 and query.dtype == call.output.dtype
         output = pack(call.output, layout) if in_place else query.new_empty(query.shape)
         with on_device(query):
-            log_mass = pooled_log_mass(query, key, budget.block_shape, scale)
-            mask, lists = choose(log_mass, log_mass, budget, budget.free_rows)
-            launch.attend_tiles(query[None], key[None], value[None], output[None], lists, scale)
+            mask, lists = selection.select(pooled_log_mass(query, key, budget.block_shape, scale), budget)
+            options = budget.block_shape[0], False, False, self.eight_bit
+            attend_listed(query[None], key[None], value[None], lists, output[None], scale, *options)
         if not in_place:
             unpack(output, 0, layout, call.output)
-        return _count_pairs(mask, budget)
+        return count_pairs(mask[:, budget.free_rows.start : budget.free_rows.stop], budget)
 
     def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
         with on_device(key.tokens):
-            precompile(key.tokens.device, key.tokens.dtype, key.tokens.shape[-1])
+            precompile(key.tokens.device, key.tokens.dtype, key.tokens.shape[-1], self.eight_bit)
             return ordering.cluster_orders(
                 *(side._replace(tokens=launch.computable(side.tokens)) for side in (query, key))
             )
 
-    def probe_errors(self, call: Call, query_index: Tensor, key_index: Tensor, probes: Tensor) -> Tensor:
-        with on_device(call.query):
-            return probe_errors(_for_kernels(call), query_index, key_index, probes)
+    def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> Runs:
+        tokens, (heads, count) = launch.computable(tokens), index.shape
+        ordered = tokens.new_empty(heads, count, tokens.shape[2])
+        mean, variance = tokens.new_empty(2, heads, count_blocks(count, run_size), tokens.shape[2], dtype=torch.float32)
+        with on_device(tokens):
+            runs.gather_runs(tokens, index, run_size, ordered, mean, variance)
+        return Runs(ordered, mean, variance)
 
-    def plan(self, call: Call, order: Order) -> FusedPlan:
-        """Unlike the plain plan, this has the rows of the border too: alone, they would leave most of the GPU idle."""
+    def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, scale: float) -> Tensor:
+        with on_device(query):
+            return scoring.mean_shares(query, mean_key, lift, own, scale)
+
+    def attend(self, call: Call, order: Order, selection: Selection) -> None:
         indices = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
-        with on_device(call.query):
-            return make_plan(_for_kernels(call), *indices, call.budget.free_rows)
-
-    def execute(self, call: Call, order: Order, plan: Plan) -> Tensor | int:
-        assert isinstance(plan, FusedPlan)
-        output = call.output.to(plan.query.dtype)
-        with on_device(output):
-            plan.run(output)
-        if output is not call.output:
-            call.output.copy_(output)
-        return _count_pairs(plan.mask, call.budget)
-
-
-def _for_kernels(call: Call) -> Call:
-    query, key, value, scale = launch.kernel_inputs(call.query, call.key, call.value, call.scale)
-    return replace(call, query=query, key=key, value=value, scale=scale)
-
-
-def _count_pairs(mask: Tensor, budget: Budget) -> Tensor | int:
-    return count_pairs(mask[:, budget.free_rows.start : budget.free_rows.stop], budget)
+        query, key, value, scale = launch.kernel_inputs(call.query, call.key, call.value, call.scale)
+        computed = replace(call, query=query, key=key, value=value, scale=scale, output=call.output.to(query.dtype))
+        with on_device(query):
+            clustered.attend(computed, *indices, selection, self.eight_bit)
+        if computed.output is not call.output:
+            call.output.copy_(computed.output)

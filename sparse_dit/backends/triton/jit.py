@@ -15,7 +15,7 @@ _recorded: ContextVar[Compilations | None] = ContextVar("recorded", default=None
 
 
 class Kernel:
-    """Launched as Triton's are: `kernel[grid](*arguments, **constants)`."""
+    """Launched as Triton's are: `kernel[grid](*arguments, **named)`."""
 
     def __init__(self, jitted: triton.JITFunction) -> None:
         self._jitted = jitted
@@ -24,12 +24,13 @@ class Kernel:
         recorded = _recorded.get()
         return self._jitted[grid] if recorded is None else functools.partial(self._record, recorded)
 
-    def _record(self, recorded: Compilations, *arguments: Any, **constants: Any) -> None:
+    def _record(self, recorded: Compilations, *arguments: Any, **named: Any) -> None:
         def compile_and_load() -> None:
             # Indexing builds the launcher, for which Triton runs a C compiler.
-            self._jitted.warmup(*arguments, grid=(1,), **constants)[1, 1, 1]
+            self._jitted.warmup(*arguments, grid=(1,), **named)[1, 1, 1]
 
-        recorded[(self, *constants.items())] = compile_and_load
+        constants = [named.get(parameter.name) for parameter in self._jitted.params if parameter.is_constexpr]
+        recorded[(self, *constants, *map(type, (*arguments, *named.values())))] = compile_and_load
 
 
 def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit) -> Kernel:

@@ -1,11 +1,17 @@
-"""Kernels that turn scores into each row's kept blocks: `selection.select`, with no sort."""
+"""`core.selection.select` in one kernel with no sort, for `pooled`, which selects in every call."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from sparse_dit.backends.triton.centroids import ABSENT
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.tiles import TILE, TileLists
+from sparse_dit.core import compensation
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.budget import Budget
 
+ABSENT = tl.constexpr(compensation.ABSENT)
 CHUNK = tl.constexpr(256)
 
 
@@ -14,16 +20,6 @@ def _ranks(scores):
     """Non-negative integers in the order of the float32 scores, NaN counting as 0. The last bit is lost."""
     bits = tl.where(scores == scores, scores, 0.0).to(tl.int32, bitcast=True)
     return (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 1) + 0x40000000
-
-
-@triton.jit
-def _block_totals(pointer, column, columns, parts):
-    """The log-sum-exp of each column's `parts` consecutive entries."""
-    total = tl.load(pointer + column * parts, mask=column < columns, other=ABSENT)
-    for part in range(1, parts):
-        more = tl.load(pointer + column * parts + part, mask=column < columns, other=ABSENT)
-        total = tl.maximum(total, more) + tl.log(1 + tl.exp(-tl.abs(total - more)))
-    return total
 
 
 @triton.jit
@@ -51,15 +47,16 @@ def _threshold(ranks_ptr, weights_ptr, columns, needed):
 
 
 @triton.jit
-def _count_for_top_p(log_mass_ptr, parts, ranks_ptr, masses_ptr, columns, top_p):
+def _count_for_top_p(log_mass_ptr, ranks_ptr, masses_ptr, columns, top_p):
     """How many of its best free columns a row takes before they and its pins hold `top_p` of its mass."""
     peak = tl.full([], ABSENT, tl.float32)
     for start in range(0, columns, CHUNK):
-        peak = tl.maximum(peak, tl.max(_block_totals(log_mass_ptr, start + tl.arange(0, CHUNK), columns, parts)))
+        column = start + tl.arange(0, CHUNK)
+        peak = tl.maximum(peak, tl.max(tl.load(log_mass_ptr + column, mask=column < columns, other=ABSENT)))
     total = tl.zeros([], tl.float32)
     for start in range(0, columns, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        mass = tl.exp(_block_totals(log_mass_ptr, column, columns, parts) - peak)
+        mass = tl.exp(tl.load(log_mass_ptr + column, mask=column < columns, other=ABSENT) - peak)
         tl.store(masses_ptr + column, mass, mask=column < columns)
         total += tl.sum(mass)
     tl.debug_barrier()
@@ -71,34 +68,9 @@ def _count_for_top_p(log_mass_ptr, parts, ranks_ptr, masses_ptr, columns, top_p)
     return tl.where(lacking > 0, above + tl.minimum(tl.ceil((lacking - held) / tied_mass * tied), tied), 0).to(tl.int32)
 
 
-@triton.jit
-def _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, share_ptr, columns, groups_per_block, padded_groups):
-    """Strike one row's kept groups from its bias, and give each other group's share of the centroid's skipped mass."""
-    row = tl.program_id(0).to(tl.int64)
-    peak, total = tl.full([], ABSENT, tl.float32), tl.zeros([], tl.float32)
-    for WRITE in tl.static_range(2):
-        for start in range(0, padded_groups, CHUNK):
-            group = start + tl.arange(0, CHUNK)
-            column = group // groups_per_block
-            skipped = tl.load(mask_ptr + row * columns + column, mask=column < columns, other=1) == 0
-            offsets, real = row * padded_groups + group, group < padded_groups
-            log_mass = tl.load(log_mass_ptr + offsets, mask=skipped, other=ABSENT)
-            if WRITE:
-                tl.store(share_ptr + offsets, tl.where(skipped, tl.exp(log_mass - peak) / total, 0.0), mask=real)
-                tl.store(bias_ptr + offsets, ABSENT, mask=real & ~skipped)
-            else:
-                new_peak = tl.maximum(peak, tl.max(log_mass))
-                total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(log_mass - new_peak))
-                peak = new_peak
-
-
 @kernel
-def choose_blocks(
-    score_ptr,
+def _choose_blocks(
     log_mass_ptr,
-    bias_ptr,
-    row_stride: tl.int32,
-    parts: tl.int32,
     ranks_ptr,
     masses_ptr,
     mask_ptr,
@@ -116,15 +88,13 @@ def choose_blocks(
     tiles_per_block: tl.int32,
     key_tiles: tl.int32,
 ):
-    """One row's mask and tile list, from `parts` scores and masses for each block. A `top_p` of 1 is none.
-
-    With a bias, the parts are groups that get stand-ins, and their shares take the place of their scores.
-    """
+    """One row's mask and tile list. A `top_p` of 1 is none."""
     row = tl.program_id(0).to(tl.int64)
     ranks_ptr += row * columns
+    log_mass_ptr += row * columns
     for start in range(0, columns, CHUNK):
         column = start + tl.arange(0, CHUNK)
-        ranks = _ranks(_block_totals(score_ptr + row * row_stride, column, columns, parts))
+        ranks = _ranks(tl.load(log_mass_ptr + column, mask=column < columns, other=ABSENT))
         free = (column >= left) & (column < columns - right)
         tl.store(ranks_ptr + column, tl.where(free, ranks, -1), mask=column < columns)
     tl.debug_barrier()
@@ -132,7 +102,7 @@ def choose_blocks(
     wanted = keep
     if top_p < 1:
         masses_ptr += row * columns
-        enough = _count_for_top_p(log_mass_ptr + row * row_stride, parts, ranks_ptr, masses_ptr, columns, top_p)
+        enough = _count_for_top_p(log_mass_ptr, ranks_ptr, masses_ptr, columns, top_p)
         wanted = tl.minimum(keep, tl.maximum(enough, (left + right == 0).to(tl.int32)))
     threshold = _threshold(ranks_ptr, None, columns, tl.maximum(wanted, 1))
     room = wanted - _total_from(ranks_ptr, None, columns, threshold + 1).to(tl.int32)
@@ -153,6 +123,33 @@ def choose_blocks(
             tl.store(tiles_ptr + row * width + places + i, column * tiles_per_block + i, mask=listed)
         room, count = room - tl.sum(tied), count + tl.sum(tiles)
     tl.store(counts_ptr + row, count)
-    if bias_ptr is not None:
-        tl.debug_barrier()
-        _share_skipped(mask_ptr, log_mass_ptr, bias_ptr, score_ptr, columns, parts, row_stride)
+
+
+def select(log_mass: Tensor, budget: Budget) -> tuple[Tensor, TileLists]:
+    """The mask and tile lists of all the rows, pinned ones too, from contiguous [heads, rows, columns] masses."""
+    heads, rows, columns = log_mass.shape
+    tiles_per_block = budget.block_shape[1] // TILE.value
+    mask = torch.empty_like(log_mass, dtype=torch.bool)
+    tiles = log_mass.new_empty((heads, rows, budget.width * tiles_per_block), dtype=torch.int32)
+    counts = tiles.new_empty(heads, rows)
+    _choose_blocks[(heads * rows,)](
+        log_mass_ptr=log_mass,
+        ranks_ptr=torch.empty_like(mask, dtype=torch.int32),
+        masses_ptr=torch.empty_like(log_mass),
+        mask_ptr=mask.view(torch.uint8),
+        tiles_ptr=tiles,
+        counts_ptr=counts,
+        width=tiles.shape[-1],
+        rows=rows,
+        first_free_row=budget.free_rows.start,
+        stop_free_row=budget.free_rows.stop,
+        columns=columns,
+        left=budget.border.left,
+        right=budget.border.right,
+        keep=budget.keep,
+        top_p=float(budget.top_p or 1),
+        tiles_per_block=tiles_per_block,
+        key_tiles=count_blocks(budget.key_tokens, TILE.value),
+        num_warps=1,
+    )
+    return mask, TileLists(tiles, counts)

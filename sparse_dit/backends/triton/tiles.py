@@ -7,21 +7,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, count_blocks
 
 TILE = tl.constexpr(128)
+UNIT = tl.constexpr(UNIT_SIZE)
+UNITS_PER_TILE = tl.constexpr(128 // UNIT_SIZE)
+GROUP = tl.constexpr(GROUP_SIZE)
+FP8_HEADROOM = tl.constexpr(8.0)
+"""FP8 weights are this power of 2 too large, which puts the largest near the top of E4M3's range."""
+_INTERPRETING = tl.constexpr(interpreting())
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
 class TileLists(NamedTuple):
-    tiles: Tensor
-    """Int32 [batch x heads, rows, width], ascending. A row that visits every tile need not list them."""
+    entries: Tensor
+    """Int32 [batch x heads, rows, width], ascending: tiles, or in a `clustered` call the units that fill them.
+
+    A row that visits every tile need not list them, but units are always listed.
+    """
     counts: Tensor
-    """Int32 [batch x heads, rows]"""
-    row_size: int
-    """Queries that share a row: a multiple of the tile."""
+    """Int32 [batch x heads, rows]: the tiles that each row keeps."""
 
 
 @triton.jit
@@ -29,6 +37,16 @@ def token_offsets(head, head_stride, tokens, token_stride, HEAD_DIM: tl.constexp
     """[tokens, head_dim] offsets in 64 bits. Strides count vectors of 8 elements, which proves the loads aligned."""
     starts = (head.to(tl.int64) * head_stride + tokens.to(tl.int64) * token_stride) * 8
     return starts[:, None] + tl.arange(0, HEAD_DIM)[None, :]
+
+
+@triton.jit
+def as_fp8(numbers):
+    """Float32 numbers, rounded to E4M3."""
+    if _INTERPRETING:
+        # The interpreter's own rounding loses the carry into the exponent, and mistakes the smallest numbers.
+        numbers = tl.where(tl.abs(numbers) < 2**-6, tl.floor(numbers * 2**9 + 0.5) * 2**-9, numbers)
+        numbers = ((numbers.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
+    return numbers.to(tl.float8e4nv)
 
 
 @kernel
@@ -76,7 +94,7 @@ def list_tiles(
         int(causal),
         num_warps=1,
     )
-    return TileLists(tiles, counts, size)
+    return TileLists(tiles, counts)
 
 
 def aligned(tensor: Tensor) -> Tensor:

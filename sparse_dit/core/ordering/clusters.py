@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sparse_dit.core.ordering.halving import levels
 from sparse_dit.core.packing import take
+from sparse_dit.core.runs import for_estimates
 
 SAMPLES = 128
 """Tokens of a segment from which its direction is estimated."""
@@ -64,14 +65,18 @@ def _metric_sample(tokens: int, device: torch.device) -> Tensor:
 def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
     """An int32 permutation [heads, tokens] under which each block, and each leaf in it, holds similar tokens."""
     heads, count, _ = tokens.shape
+    # Centred once, so that heights keep their digits in half precision.
+    tokens = for_estimates(tokens)
+    tokens = tokens - tokens.index_select(1, _metric_sample(count, tokens.device)).mean(1, keepdim=True)
+    metric = metric.to(tokens.dtype)
     # Indices are held as floats, exact below 2^24, which every device can gather.
     order = torch.arange(count, device=tokens.device, dtype=torch.float32).expand(heads, count)
     for bounds in levels(count, block_size, leaf_size):
         members, real, sampled, unpadded = _segments(bounds, tokens.device)
         index = order.index_select(1, members.flatten())
-        segments = take(tokens, index.long()).float().unflatten(1, members.shape)
+        segments = take(tokens, index.int()).unflatten(1, members.shape)
         sample = segments.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
-        height = (segments @ _direction(sample, metric))[..., 0].nan_to_num()
+        height = (segments @ _direction(sample, metric))[..., 0].float().nan_to_num()
         rank = torch.where(real, height, torch.inf).argsort(dim=-1, stable=True)
         order = index.view_as(rank).gather(-1, rank).flatten(1).index_select(1, unpadded)
     return order.to(torch.int32)
@@ -92,8 +97,9 @@ def _direction(sample: Tensor, metric: Tensor) -> Tensor:
         heights = gram @ heights
     for _ in range(SIGN_STEPS):
         heights = gram @ heights.sign()
+    heights = heights.float()
     best = heights.abs().sum(-2, keepdim=True).argmax(-1, keepdim=True)
-    return stretched.mT @ heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign()
+    return stretched.mT @ heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign().to(stretched.dtype)
 
 
 def _unit(matrices: Tensor) -> Tensor:

@@ -1,0 +1,88 @@
+"""Attention over whole tiles, with no stand-ins: the operator, `pooled`, and dense calls in 8 bits."""
+
+import torch
+from torch import Tensor
+
+from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, on_device, suits_hopper
+from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
+from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
+from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.operator import BlockShape
+
+
+def attend_masked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    block_shape: BlockShape,
+    scale: float,
+    causal: bool,
+    return_lse: bool,
+    eight_bit: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """As `Operator.attend`. Without a mask every block is kept."""
+    dtype = query.dtype
+    query, key, value, scale = kernel_inputs(query, key, value, scale)
+    batch, heads, tokens, head_dim = query.shape
+    if mask is None:
+        # Token-major in memory, as the output projection that follows wants it.
+        output = query.new_empty(batch, tokens, heads, head_dim).transpose(1, 2)
+    else:
+        output = query.new_empty(query.shape)
+    with on_device(query):
+        if mask is None:
+            shape, tiles = (batch * heads, count_blocks(tokens, TILE.value)), count_blocks(key.shape[2], TILE.value)
+            counts = query.new_full(shape, tiles, dtype=torch.int32)
+            lists = TileLists(counts[..., None], counts)
+        else:
+            lists = list_tiles(mask, block_shape, tokens, key.shape[2], causal)
+        lse = attend_listed(query, key, value, lists, output, scale, TILE.value, causal, return_lse, eight_bit)
+    return output.to(dtype), lse
+
+
+def attend_listed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lists: TileLists,
+    output: Tensor,
+    scale: float,
+    row_size: int,
+    causal: bool,
+    return_lse: bool,
+    eight_bit: bool,
+) -> Tensor | None:
+    """Fill `output` from `kernel_inputs`."""
+    if not eight_bit:
+        operands = Operands(query, key, value, query.shape[2], key.shape[2])
+        lse = attend_tiles(operands, lists, output, scale, row_size, causal)
+        return lse if return_lse else None
+    heads, lses = query.shape[1], []
+    for sample in range(len(query)):
+        operands, key_centre = _in_eight_bits(query[sample], key[sample], value[sample])
+        own = TileLists(*(aligned(table[sample * heads : (sample + 1) * heads]) for table in lists))
+        lse = attend_tiles(operands, own, output[sample, None], scale, row_size, causal)
+        if return_lse:
+            # The logits were made without the keys' centre.
+            centre = key_centre.repeat_interleave(heads // len(key_centre), 0, output_size=heads)
+            lses.append(lse + scale * (query[sample].float() @ centre[..., None])[..., 0])
+    return torch.cat(lses) if return_lse else None
+
+
+def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands, Tensor]:
+    """One sample's operands, and the centre that its keys lost."""
+    (heads, queries, head_dim), (key_heads, keys, _), size = query.shape, key.shape, TILE.value
+    query_tiles, key_tiles = count_blocks(queries, size), count_blocks(keys, size)
+    key_index = in_order(key_heads, keys, key.device)
+    centres = find_centres(key, value, key_index)
+    query_scales = centres.key.new_empty(heads, query_tiles * size)
+    key_scales = centres.key.new_empty(key_heads, key_tiles)
+    small_query = query.new_empty(heads, query_tiles * size, head_dim, dtype=torch.int8)
+    small_key = key.new_empty(key_heads, key_tiles * size, head_dim, dtype=torch.int8)
+    small_value = value.new_empty(key_heads, key_tiles * head_dim, size, dtype=torch.float8_e4m3fn)
+    to_int8(query, in_order(heads, queries, key.device), centres, 0, small_query, query_scales)
+    to_int8(key, key_index, centres, key_tiles, small_key, key_scales)
+    to_fp8(value, key_index, centres, small_value, suits_hopper(value))
+    scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
+    return Operands(small_query[None], small_key[None], small_value[None], queries, keys, scales), centres.key

@@ -1,0 +1,90 @@
+"""`core.runs.gather_runs` in one kernel: tokens are copied into their order, and summarised on the way."""
+
+import triton.language as tl
+from torch import Tensor
+
+from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.tiles import UNIT, token_offsets, vector_strides
+from sparse_dit.core.blocks import count_blocks
+
+
+@kernel
+def _gather_runs(
+    tokens_ptr,
+    head_stride: tl.int64,
+    token_stride: tl.int64,
+    index_ptr,
+    index_stride: tl.int64,
+    count: tl.int32,
+    ordered_ptr,
+    ordered_stride: tl.int64,
+    padded_count: tl.int32,
+    run_size: tl.int32,
+    mean_ptr,
+    variance_ptr,
+    mean_stride: tl.int64,
+    first_summarised: tl.int32,
+    summarised: tl.int32,
+    HEAD_DIM: tl.constexpr,
+):
+    run, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
+    first = run * run_size
+    index_ptr += head * index_stride
+    # Moments about one of the run's own tokens do not cancel, however far the run lies from zero.
+    origin_index = tl.load(index_ptr + tl.minimum(first + tl.arange(0, 1), count - 1))
+    origin = tl.load(tokens_ptr + token_offsets(head, head_stride, origin_index, token_stride, HEAD_DIM))
+    origin = origin.to(tl.float32)
+    total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
+    for start in range(first, tl.minimum(first + run_size, padded_count), UNIT):
+        positions = start + tl.arange(0, UNIT)
+        # Past the end the origin is read again, which adds nothing to the moments.
+        index = tl.load(index_ptr + tl.where(positions < count, positions, tl.minimum(first, count - 1)))
+        tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
+        offsets = token_offsets(head, ordered_stride, positions, HEAD_DIM // 8, HEAD_DIM)
+        tl.store(ordered_ptr + offsets, tokens, mask=(positions < padded_count)[:, None])
+        deviation = tokens.to(tl.float32) - origin
+        total += tl.sum(deviation, 0)
+        if variance_ptr is not None:
+            squares += tl.sum(deviation * deviation, 0)
+
+    place = run - first_summarised
+    if (place >= 0) & (place < summarised):
+        length = tl.maximum(tl.minimum(count - first, run_size), 1)
+        mean, target = total / length, head * mean_stride * 8 + place * HEAD_DIM + channels
+        tl.store(mean_ptr + target, (mean + tl.sum(origin, 0)).to(mean_ptr.dtype.element_ty))
+        if variance_ptr is not None:
+            tl.store(variance_ptr + target, tl.maximum(squares / length - mean * mean, 0.0))
+
+
+def gather_runs(
+    tokens: Tensor,
+    index: Tensor,
+    run_size: int,
+    ordered: Tensor,
+    mean: Tensor,
+    variance: Tensor | None = None,
+    first_run: int = 0,
+) -> None:
+    """Fill `ordered` with `tokens[head, index[head]]`, and `mean` and `variance` from the run `first_run` on.
+
+    All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
+    """
+    runs = max(count_blocks(ordered.shape[1], run_size), first_run + mean.shape[1])
+    _gather_runs[runs, len(tokens)](
+        tokens,
+        *vector_strides(tokens),
+        index_ptr=index,
+        index_stride=index.stride(0),
+        count=index.shape[1],
+        ordered_ptr=ordered,
+        ordered_stride=vector_strides(ordered)[0],
+        padded_count=ordered.shape[1],
+        run_size=run_size,
+        mean_ptr=mean,
+        variance_ptr=variance,
+        mean_stride=vector_strides(mean)[0],
+        first_summarised=first_run,
+        summarised=mean.shape[1],
+        HEAD_DIM=tokens.shape[-1],
+        num_warps=1,
+    )
