@@ -49,20 +49,21 @@ def _attend_centroids(
     PRECISION: tl.constexpr,
 ):
     """Over one part of the skipped keys: each group's log mass, and what the stand-ins miss of the output."""
-    part, head = tl.program_id(1), tl.program_id(2).to(tl.int64)
+    part, parts, head = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
     own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     centroid = _rows_of(centroid_ptr + head * centroids * HEAD_DIM, own, centroids, HEAD_DIM)
     row = own // centroids_per_row - first_free_row
     is_free, real = (row >= 0) & (row < free_rows), own < centroids
     bits_ptr += (head * free_rows + row) * row_bytes
     members = tl.arange(0, GROUP)
-    first = part * tl.cdiv(groups, PARTS)
-    stop = tl.minimum(first + tl.cdiv(groups, PARTS), groups)
+    first, stop = part * groups // parts, (part + 1) * groups // parts
+    # If the loop might not run, ptxas would make its products wait for one another.
+    tl.assume(first < stop)
 
     missed = tl.zeros([ROWS, HEAD_DIM], tl.float32)
     row_max, row_sum = tl.full([ROWS], ABSENT, tl.float32), tl.zeros([ROWS], tl.float32)
     # A byte has the bits of four groups, two units each. It is loaded a step ahead.
-    byte = tl.load(bits_ptr + tl.minimum(first, groups - 1) // 4, mask=is_free, other=255).to(tl.int32)
+    byte = tl.load(bits_ptr + first // 4, mask=is_free, other=255).to(tl.int32)
     for group in range(first, stop):
         kept = byte >> (group % 4 * 2)
         byte = tl.load(bits_ptr + tl.minimum(group + 1, groups - 1) // 4, mask=is_free, other=255).to(tl.int32)
@@ -82,7 +83,7 @@ def _attend_centroids(
         row_max, row_sum = new_max, row_sum * rescale + mass
 
     row_sum = tl.maximum(row_sum, 1e-30)
-    place = (head * PARTS + part) * centroids + own
+    place = (head * parts + part) * centroids + own
     offsets = place[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
     tl.store(missed_ptr + offsets, missed / row_sum[:, None], mask=real[:, None])
     tl.store(lse_ptr + place, row_max + tl.log2(row_sum), mask=real)
@@ -117,6 +118,7 @@ def _find_bias(
 def _find_shift(
     centroid_ptr,
     centroids: tl.int32,
+    parts: tl.int32,
     missed_ptr,
     lse_ptr,
     slope_ptr,
@@ -129,10 +131,10 @@ def _find_shift(
     """Merge the parts, and take away the centroid's own first-order term."""
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     own = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), centroids - 1)
-    places = head * PARTS * centroids + own
-    peak = tl.max(tl.load(lse_ptr + places[:, None] + tl.arange(0, PARTS)[None, :] * centroids), 1)
+    places = head * parts * centroids + own
+    peak = tl.max(tl.load(lse_ptr + places[:, None] + tl.minimum(tl.arange(0, PARTS), parts - 1)[None, :] * centroids), 1)
     missed, total = tl.zeros([ROWS, HEAD_DIM], tl.float32), tl.zeros([ROWS], tl.float32)
-    for part in tl.static_range(PARTS):
+    for part in tl.range(parts, loop_unroll_factor=4):
         place = places + part * centroids
         weight = tl.exp2(tl.load(lse_ptr + place) - peak)
         missed += weight[:, None] * tl.load(missed_ptr + place[:, None] * HEAD_DIM + channels[None, :])
@@ -157,13 +159,14 @@ def centroid_pass(
     def buffer(*shape: int) -> Tensor:
         return centroid.new_empty(heads, *shape, dtype=torch.float32)
 
-    log_mass, lse = buffer(groups, centroids), buffer(PARTS.value, centroids)
-    missed = buffer(PARTS.value, centroids, head_dim)
+    parts = min(PARTS.value, groups)
+    log_mass, lse = buffer(groups, centroids), buffer(parts, centroids)
+    missed = buffer(parts, centroids, head_dim)
     bias, shift = buffer(centroids, mean_key.shape[1]), buffer(centroids, head_dim)
     constants = {"HEAD_DIM": head_dim, "PRECISION": precision(centroid.dtype)}
     # Float32 tiles are twice the size, and must fit the same shared memory.
     rows, warps, stages = (32, 4, 1) if is_wide else TUNE.get("c", (128, 8, 3))
-    _attend_centroids[triton.cdiv(centroids, rows), PARTS.value, heads](
+    _attend_centroids[triton.cdiv(centroids, rows), parts, heads](
         centroid,
         centroids,
         call.key,
@@ -200,6 +203,6 @@ def centroid_pass(
         SIDE=64,
     )
     _find_shift[triton.cdiv(centroids, 16), heads](
-        centroid, centroids, missed, lse, slope, vector_strides(slope)[0], shift, **constants, ROWS=16
+        centroid, centroids, parts, missed, lse, slope, vector_strides(slope)[0], shift, **constants, ROWS=16
     )
     return bias, shift

@@ -76,7 +76,7 @@ def _factor(query, query_scale, scales, lists, sizes, flat_head, row, count, ste
 
 
 @gluon.jit
-def _step(query, state, rings, ones, factor, bias):
+def _step(query, state, rings, ones, factor, bias_ptr):
     """The softmax of one tile, and the product of the one before with its values. Also the rescale and added sum."""
     EIGHT_BIT: gl.constexpr = query.dtype == gl.int8
     weights = unpack(state.packed_weights, rings.value.tiles, state.acc)
@@ -87,10 +87,13 @@ def _step(query, state, rings, ones, factor, bias):
         sums = warpgroup_mma(weights, ones.permute((1, 0)), state.row_sum, use_acc=False, is_async=True)
     logits = warpgroup_mma_wait(2 if EIGHT_BIT else 1, deps=[logits])
     release(rings.key, state.key_turn)
-    if bias is None:
+    if bias_ptr is None:
         fresh, row_max, rescale = softmax(logits, factor, state.row_max, EIGHT_BIT)
     else:
-        fresh, row_max, rescale = softmax(scaled(logits, factor) + bias[None, :], 1.0, state.row_max, EIGHT_BIT)
+        logits = scaled(logits, factor)
+        # Loaded any sooner, the bias would take registers that the products in flight need.
+        logits += gl.load(bias_ptr + gl.arange(0, TILE, gl.SliceLayout(0, logits.type.layout)))[None, :] * LOG2_E
+        fresh, row_max, rescale = softmax(logits, 1.0, state.row_max, EIGHT_BIT)
     added = gl.sum(fresh, 1)
     if EIGHT_BIT:
         acc, sums = warpgroup_mma_wait(0, deps=[acc, sums])
@@ -184,14 +187,11 @@ def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 
             bias_ptr = stand_ins.bias + centroid * sizes.stand_in_tiles * TILE
             skipped_sum = gl.zeros_like(state.row_max)
             for tile in range(sizes.stand_in_tiles):
-                bias = gl.load(bias_ptr + tile * TILE + gl.arange(0, TILE, gl.SliceLayout(0, LOGITS))) * LOG2_E
                 factor = _factor(*of_row, count + tile, True)
-                state, rescale, added = _step(query, state, rings, ones, factor, bias)
+                state, rescale, added = _step(query, state, rings, ones, factor, bias_ptr + tile * TILE)
                 skipped_sum = skipped_sum * rescale + added
-            slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
-            first_order = warpgroup_mma(query, slope, _blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
-            release(rings.key, state.key_turn)
-        mbarrier.arrive(rings.query.empty.index(0))
+        else:
+            mbarrier.arrive(rings.query.empty.index(0))
 
         weights = unpack(state.packed_weights, rings.value.tiles, state.acc)
         acc = warpgroup_mma(weights, _values(rings.value, state.value_turn), state.acc)
@@ -208,10 +208,17 @@ def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 
             result = _with_total(acc, state.row_max, total, total_max) * _per_row(1 / row_sum, acc)
             result = result * gl.load(scales.value + of_head)[None, :] + gl.load(scales.value_mean + of_head)[None, :]
         if IN_UNITS:
+            slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
+            first_order = warpgroup_mma(query, slope, _blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
+            release(rings.key, state.key_turn)
+            mbarrier.arrive(rings.query.empty.index(0))
             share = skipped_sum / row_sum
             if scales is not None:
                 slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * UNITS_PER_TILE
-                first_order *= gl.load(slope_scales + channels // UNIT)[None, :]
+                slope_scale = gl.full([HEAD_DIM], 0.0, gl.float32, gl.SliceLayout(0, OUTPUT))
+                for unit in gl.static_range(HEAD_DIM // UNIT):
+                    slope_scale = gl.where(channels >= unit * UNIT, gl.load(slope_scales + unit), slope_scale)
+                first_order *= slope_scale[None, :]
                 first_order *= _per_row(query_scale / (scale * LOG2_E), acc)
             first_order += gl.load(stand_ins.shift + centroid * HEAD_DIM + channels)[None, :]
             result += first_order * _per_row(share, acc)
