@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 GROUP_SIZE = 64
-"""Under `clustered`, this many keys share a stand-in, and this many queries a centroid."""
+"""Under `clustered`, this many keys share a stand-in, and this many queries are scored together."""
 UNIT_SIZE = 32
 """Under `clustered`, keys are chosen this many at a time, where the back end can."""
 UINT16_PADDING = 65535

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.layout import Border, Layout
 
 MAX_TOKENS = 1 << 24
@@ -33,6 +33,11 @@ class Budget:
     @property
     def unit(self) -> int:
         return self.unit_size or self.block_shape[1]
+
+    @property
+    def leaf_size(self) -> int:
+        """Keys are ordered and scored down to runs of this many."""
+        return min(self.unit, GROUP_SIZE)
 
     @property
     def rows(self) -> int:

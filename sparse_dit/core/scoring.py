@@ -4,7 +4,6 @@ Keys are scored in *leaves*, the smallest runs of their order. To second order a
 of the attention that it carries, times the variance of the logits that it evens out, times that of its values.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,10 +12,9 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks, stretch
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import OUTLIER, lift, logit_variance, usual
 from sparse_dit.core.runs import Runs, chunk_rows, for_estimates
 
-OUTLIER_VARIANCE = 8
-"""A leaf whose keys vary this many times more than is usual holds an outlier, and its logits are far from normal."""
 LEAST_SHARE = 0.01
 """Of an even share. An outlier can drag its leaf's mean key out of sight, and it is then that a stand-in does harm."""
 
@@ -40,33 +38,29 @@ class Scores(NamedTuple):
     """Of the row's attention. What the free leaves lack of 1 goes to the pinned keys."""
 
 
-def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, leaf_size: int, find_shares: MeanShares) -> Scores:
+def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, find_shares: MeanShares) -> Scores:
     """`query` holds whole rows in runs of GROUP_SIZE, but for a ragged last one. Keys and values are in leaves."""
-    budget, scale = call.budget, call.scale
+    budget, scale, leaf_size = call.budget, call.scale, call.budget.leaf_size
     free = slice(budget.free_keys.start // leaf_size, budget.free_keys.stop // leaf_size)
-    dtype = for_estimates(query.tokens[:, :0]).dtype
-
-    def logit_variance(query_moment: Tensor, key_variance: Tensor) -> Tensor:
-        return ((query_moment * scale**2).to(dtype) @ key_variance.to(dtype).mT).float()
-
-    lift = _lift(logit_variance(query.variance + query.mean.square(), _without_outliers(key.variance)), leaf_size)
-    lift += block_lengths(budget.key_tokens, leaf_size, lift.device).log()
+    dtype, query_squares = for_estimates(query.tokens[:, :0]).dtype, query.variance + query.mean.square()
+    lifts = lift(logit_variance(query_squares, _without_outliers(key.variance), scale, dtype), leaf_size)
+    lifts += block_lengths(budget.key_tokens, leaf_size, lifts.device).log()
     # Softmax ignores what all keys have in common, and half precision keeps more digits without it.
     centre = key.mean.mean(1, keepdim=True)
     centre_logit = for_estimates(query.tokens) @ (centre * scale).to(dtype).mT
     own = OwnKeys(own.leaf, own.logit - centre_logit[..., 0])
-    share = find_shares(query.tokens, key.mean - centre, lift, own, scale)[..., free]
-    error = logit_variance(query.variance, variance_in_group(key, free, leaf_size))
-    error *= share + LEAST_SHARE / lift.shape[2]
+    share = find_shares(query.tokens, key.mean - centre, lifts, own, scale)[..., free]
+    error = logit_variance(query_squares, variance_in_group(key, free, leaf_size), scale, dtype)
+    error *= share + LEAST_SHARE / lifts.shape[2]
     error *= variance_in_group(value, free, leaf_size).sum(-1)[:, None]
     runs_per_row = budget.block_shape[0] // GROUP_SIZE
     return Scores(block_means(error, runs_per_row), block_means(share, runs_per_row))
 
 
-def mean_shares(query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, scale: float) -> Tensor:
+def mean_shares(query: Tensor, mean_key: Tensor, lifts: Tensor, own: OwnKeys, scale: float) -> Tensor:
     """[heads, runs, leaves]: each query's softmax over the leaves' mean keys, averaged over its run of GROUP_SIZE.
 
-    Every query has its say. A run's centroid alone would miss the leaves that only a few of its queries attend to.
+    Every query has its say. A run's mean query alone would miss the leaves that only a few of its queries attend to.
     No leaf weighs less for a query than its own key does: on a sharp head that is the one that a mean would hide.
     """
     query = for_estimates(query)
@@ -74,10 +68,10 @@ def mean_shares(query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, sca
     step = chunk_rows(query, len(query) * GROUP_SIZE * mean_key.shape[1])
     leaves, parts = torch.arange(mean_key.shape[1], device=query.device, dtype=torch.float32), []
     own_leaf, own_logit = (split_blocks(each[..., None], GROUP_SIZE) for each in own)
-    for first in range(0, lift.shape[1], step):
+    for first in range(0, lifts.shape[1], step):
         runs, queries = slice(first, first + step), query[:, first * GROUP_SIZE : (first + step) * GROUP_SIZE]
         logits = (split_blocks(queries, GROUP_SIZE).flatten(1, 2) @ mean_key.mT).unflatten(1, (-1, GROUP_SIZE))
-        logits += lift[:, runs, None].to(query.dtype)
+        logits += lifts[:, runs, None].to(query.dtype)
         raised = torch.maximum(logits, own_logit[:, runs].to(query.dtype))
         shares = torch.where(leaves == own_leaf[:, runs], raised, logits).softmax(-1).flatten(1, 2)
         parts.append(block_means(shares[:, : queries.shape[1]], GROUP_SIZE))
@@ -86,19 +80,7 @@ def mean_shares(query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, sca
 
 def _without_outliers(variance: Tensor) -> Tensor:
     total = variance.sum(-1, keepdim=True)
-    # A mean of fourth roots hardly notices a few huge values.
-    usual = total.pow(0.25).mean(1, keepdim=True).pow(4)
-    return variance * (OUTLIER_VARIANCE * usual / total.clamp(min=1e-30)).clamp(max=1)
-
-
-def _lift(variance: Tensor, leaf_size: int) -> Tensor:
-    """How far the log of a leaf's mean weight lies above its mean key's logit, if its logits are normal.
-
-    That is half their variance, until the largest alone carries the sum. From there it grows as their deviation.
-    """
-    turn = 2 * math.log(leaf_size)
-    bounded = variance.clamp(max=turn)
-    return variance.mul_(bounded).sqrt_().sub_(bounded, alpha=0.5)
+    return variance * (OUTLIER * usual(total) / total.clamp(min=1e-30)).clamp(max=1)
 
 
 def variance_in_group(leaves: Runs, free: slice, leaf_size: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import block_lengths, block_means
 from sparse_dit.core.budget import Budget
+from sparse_dit.core.compensation import Trust
 
 
 class Selection(NamedTuple):
@@ -17,13 +18,12 @@ class Selection(NamedTuple):
     """Uint8 [heads, rows, bytes]: a bit for each leaf of keys, set if the row keeps it."""
     counts: Tensor
     """Float32 [heads, rows]: the blocks' worth of keys that each row keeps."""
-    slope_weights: Tensor
-    """Float32 [heads, groups, 2]: see `compensation.weigh_groups`."""
+    trust: Trust
     free_pairs: Tensor | int
     """Query-key pairs that the counts of the whole layer buy."""
 
     def of_heads(self, heads: slice) -> "Selection":
-        return Selection(self.bits[heads], self.counts[heads], self.slope_weights[heads], self.free_pairs)
+        return Selection(self.bits[heads], self.counts[heads], Trust(*(part[heads] for part in self.trust)), self.free_pairs)
 
 
 class Ranking(NamedTuple):

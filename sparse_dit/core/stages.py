@@ -1,34 +1,21 @@
 """The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to replace some."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation, runs, scoring
 from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, block_means, count_blocks, from_bits, stretch
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import StandIns
+from sparse_dit.core.compensation import Groups, StandIns
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
 from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, select, with_pins
 
 
-class Groups(NamedTuple):
-    """Tokens in their order, and the mean of each group of the free ones."""
-
-    tokens: Tensor
-    mean: Tensor
-
-
 class Stages:
     chunk_tokens = 1 << 18
     """Heads x tokens that go through the stages at once."""
-    lean = False
-    """Whether calls leave out the centroid pass: see `compensation`."""
-    leaf_size = UNIT_SIZE
-    """The keys are ordered and scored down to runs of this many."""
 
     def pooled(self, call: Call) -> Tensor | int:
         """Fill `call.output` by the `pooled` method, and return the query-key pairs computed."""
@@ -59,10 +46,12 @@ class Stages:
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         query = take(call.query, query_index[:, budget.free_queries])
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
-        kept = from_bits(selection.bits, key.mean.shape[1] * GROUP_SIZE // self.leaf_size)
-        stand_ins = self.stand_ins(call, query, key, value, kept, selection.slope_weights)
+        kept = from_bits(selection.bits, key.mean.shape[1] * GROUP_SIZE // budget.leaf_size)
+        keys, values = (Groups(each.tokens[:, budget.free_keys], each.mean) for each in (key, value))
+        counts = compensation.count_skipped(kept, budget.leaf_size)
+        stand_ins = compensation.summarise(query, keys, values, counts, selection.trust, budget.block_shape[0], call.scale)
         skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
-        skipped = compensation.add_first_order(skipped, query, stand_ins)
+        skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
         exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)
         for span in budget.dense_queries:
             queries = take(call.query, query_index[:, span])
@@ -75,20 +64,6 @@ class Stages:
         ordered = take(tokens, index)
         return Groups(ordered, compensation.group_means(ordered[:, free]))
 
-    def stand_ins(
-        self, call: Call, query: Tensor, key: Groups, value: Groups, kept: Tensor, slope_weights: Tensor
-    ) -> StandIns:
-        """For the free rows' queries. `kept` is bool [heads, rows, free leaves]."""
-        keys, values = key.tokens[:, call.budget.free_keys], value.tokens[:, call.budget.free_keys]
-        slope = compensation.find_slope(keys, values, key.mean, slope_weights, call.scale)
-        row_size = call.budget.block_shape[0]
-        if self.lean:
-            return StandIns(key.mean, value.mean, compensation.lean_bias(kept, self.leaf_size), None, slope, row_size)
-        centroid = block_means(query, GROUP_SIZE)
-        kept = stretch(kept, row_size // GROUP_SIZE, 1)[:, : centroid.shape[1]]
-        bias, missed = compensation.centroid_pass(centroid, keys.float(), values.float(), key.mean, kept, call.scale)
-        return StandIns(key.mean, value.mean, bias, missed - centroid @ slope.float(), slope, GROUP_SIZE)
-
     def attend_stand_ins(self, query: Tensor, stand_ins: StandIns, scale: float) -> tuple[Tensor, Tensor]:
         return compensation.attend_stand_ins(query, stand_ins, scale)
 
@@ -96,7 +71,7 @@ class Stages:
         """The output and log-sum-exp of the free rows over the keys that they keep, pins included."""
         budget, unit = call.budget, call.budget.unit
         pins = budget.free_keys.start // unit, count_blocks(budget.key_tokens - budget.free_keys.stop, unit)
-        mask = with_pins(kept[..., :: unit // self.leaf_size], *pins)
+        mask = with_pins(kept[..., :: unit // budget.leaf_size], *pins)
         width = None if budget.shared else sum(pins) + budget.keep * budget.block_shape[1] // unit
         output, lse = call.backend.attend_selected(
             query[None], key[None], value[None], mask[None], (budget.block_shape[0], unit), call.scale, True, width

@@ -42,7 +42,7 @@ def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
     sizes = (len(call.query), call.query_layout.video_tokens, layout.video_tokens)
     made_for = (*sizes, layout.grid, call.budget.block_shape, call.key.device)
     if slot.order is None or slot.clustered_heads is None or slot.made_for != made_for:
-        slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call, stages)])
+        slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
         slot.made_for, slot.selections = made_for, {}
     elif slot.stale:
         slot.order = _clusters(call, stages).for_heads(slot.clustered_heads, otherwise=slot.order)
@@ -51,11 +51,11 @@ def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
     return slot.order
 
 
-def _sides(call: Call, stages: Stages) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
+def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
     """For queries, then keys: the tokens that may move, the block size and the leaf size."""
     budget = call.budget
     query_size, key_size = budget.block_shape
-    return (budget.free_queries, query_size, query_size if stages.lean else GROUP_SIZE), (budget.free_keys, key_size, stages.leaf_size)
+    return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, budget.leaf_size)
 
 
 def _raster(call: Call) -> Order:
@@ -65,17 +65,17 @@ def _raster(call: Call) -> Order:
     )
 
 
-def _positional(call: Call, stages: Stages) -> list[Order]:
+def _positional(call: Call) -> list[Order]:
     grid = call.key_layout.grid
     if grid is None:
         return [_raster(call)]
-    boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call, stages))
+    boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
     return [Order(*(order.expand(len(call.key), -1) for order in boxes)), _raster(call)]
 
 
 def _clusters(call: Call, stages: Stages) -> Order:
     order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
-    start, sides = call.key_layout.video_start, _sides(call, stages)
+    start, sides = call.key_layout.video_start, _sides(call)
     for heads, part in call.head_chunks(stages.chunk_tokens):
         movable = (
             Side(tokens[:, start + free.start : start + free.stop], *sizes)

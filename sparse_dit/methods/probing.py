@@ -13,13 +13,14 @@ from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch
 from sparse_dit.core.runs import for_estimates
+from sparse_dit.core.scoring import variance_in_group
 from sparse_dit.core.selection import even_counts, keep_best
 from sparse_dit.methods.selecting import rank_rows
 from sparse_dit.core.stages import Stages
 
-PROBES = 64
+PROBES = 32
 
 
 def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Order, Tensor]:
@@ -53,16 +54,16 @@ def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, posi
     """Each probe's output under the order, were its row to keep the average number of blocks. The slope is left out."""
     budget, scale = call.budget, call.scale
     ranking, _, rows, key, value = rank_rows(call, stages, _rows_around(call, order, positions), order.key)
-    kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // stages.leaf_size)
+    kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // budget.leaf_size)
 
     keys, values = for_estimates(key.tokens), for_estimates(value.tokens)
-    free_keys, free_values = keys[:, budget.free_keys], values[:, budget.free_keys]
-    mean_key, mean_value = compensation.group_means(free_keys), compensation.group_means(free_values)
-    if stages.lean:
-        bias, missed = compensation.lean_bias(kept, stages.leaf_size), torch.zeros_like(query)
-    else:
-        centroid = rows.mean[:, :: budget.block_shape[0] // GROUP_SIZE]
-        bias, missed = compensation.centroid_pass(centroid, free_keys, free_values, mean_key, kept, scale)
+    leaves = slice(budget.free_keys.start // budget.leaf_size, budget.free_keys.stop // budget.leaf_size)
+    per_group = GROUP_SIZE // budget.leaf_size
+    mean_key, mean_value = (block_means(each.mean[:, leaves], per_group).to(keys.dtype) for each in (key, value))
+    query_squares = block_means(rows.variance + rows.mean.square(), budget.block_shape[0] // GROUP_SIZE)
+    key_variance = block_means(variance_in_group(key, leaves, budget.leaf_size), per_group)
+    bias = compensation.lift(compensation.logit_variance(query_squares, key_variance, scale, keys.dtype), GROUP_SIZE)
+    bias += compensation.count_skipped(kept, budget.leaf_size).log()
 
     query = query.to(keys.dtype) * scale
     logits = query @ keys.mT
@@ -70,13 +71,12 @@ def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, posi
     logits[..., budget.free_keys].unflatten(-1, (kept.shape[2], -1)).add_(absent[..., None])
     weights = torch.cat([logits, (query @ mean_key.mT + bias).to(keys.dtype)], dim=-1).softmax(-1)
     exact, skipped = weights.split([budget.key_tokens, mean_key.shape[1]], dim=-1)
-    return (exact @ values).float() + skipped @ mean_value + skipped.sum(-1, keepdim=True) * missed
+    return (exact @ values).float() + skipped @ mean_value
 
 
 def _rows_around(call: Call, order: Order, positions: Tensor) -> Tensor:
-    """Int32 [heads, probes x row size]: the tokens of each probe's row under the order, its own run first."""
+    """Int32 [heads, probes x row size]: the tokens of each probe's row under the order."""
     row_size, free = call.budget.block_shape[0], call.budget.free_queries
     place = invert(order.query).float().index_select(1, positions)[..., None]
-    offsets = (place // GROUP_SIZE * GROUP_SIZE + torch.arange(row_size, device=place.device)) % row_size
-    members = (place // row_size * row_size + offsets).flatten(1).clamp(max=free.stop - 1)
-    return order.query.float().gather(1, members.long()).to(torch.int32) + call.query_layout.video_start
+    members = (place // row_size * row_size + torch.arange(row_size, device=place.device)).flatten(1)
+    return order.query.float().gather(1, members.clamp(max=free.stop - 1).long()).to(torch.int32) + call.query_layout.video_start

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch, to_bits
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import weigh_groups
+from sparse_dit.core.compensation import find_trust
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, source_index, take
 from sparse_dit.core.runs import Runs, for_estimates
@@ -18,7 +18,7 @@ from sparse_dit.core.stages import Stages
 
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     """Heads are scored a chunk at a time, but the budget is shared out over all of them at once."""
-    budget, leaf_size = call.budget, stages.leaf_size
+    budget, leaf_size = call.budget, call.budget.leaf_size
     rankings, shares, sizes = [], [], []
     for heads, part in call.head_chunks(stages.chunk_tokens):
         query_index = source_index(order.query[heads], call.query_layout)[:, budget.free_queries]
@@ -32,8 +32,8 @@ def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
         kept = stretch(keep_best(ranking, chunk_counts), budget.unit // leaf_size)
         bits.append(to_bits(kept))
         skipped_shares.append(_sums(torch.where(kept, 0.0, share).sum(1), GROUP_SIZE // leaf_size))
-    slope_weights = weigh_groups(torch.cat(skipped_shares), torch.cat(sizes))
-    return Selection(torch.cat(bits), torch.cat(counts), slope_weights, count_free_pairs(torch.cat(counts), budget))
+    trust = find_trust(torch.cat(skipped_shares), torch.cat(sizes))
+    return Selection(torch.cat(bits), torch.cat(counts), trust, count_free_pairs(torch.cat(counts), budget))
 
 
 class RankedRows(NamedTuple):
@@ -50,10 +50,10 @@ def rank_rows(call: Call, stages: Stages, query_index: Tensor, key_order: Tensor
     """For the rows whose tokens `query_index` lists."""
     budget, key_index = call.budget, source_index(key_order, call.key_layout)
     query = stages.gather_runs(call.query, query_index, GROUP_SIZE)
-    key, value = (stages.gather_runs(tokens, key_index, stages.leaf_size) for tokens in (call.key, call.value))
-    own = _own_keys(call, query.tokens, query_index, key_order, stages.leaf_size)
-    error, share = score(call, query, key, value, own, stages.leaf_size, stages.mean_shares)
-    leaves_per_unit = budget.unit // stages.leaf_size
+    key, value = (stages.gather_runs(tokens, key_index, budget.leaf_size) for tokens in (call.key, call.value))
+    own = _own_keys(call, query.tokens, query_index, key_order, budget.leaf_size)
+    error, share = score(call, query, key, value, own, stages.mean_shares)
+    leaves_per_unit = budget.unit // budget.leaf_size
     unit_share = None if budget.top_p is None else _sums(share, leaves_per_unit)
     ranking = rank(_sums(error, leaves_per_unit), unit_share, budget, budget.block_shape[1] // budget.unit)
     return RankedRows(ranking, share, query, key, value)
@@ -72,7 +72,7 @@ def _sums(leaves: Tensor, count: int) -> Tensor:
 
 
 def _group_sizes(key: Runs, value: Runs, free: slice, leaf_size: int) -> Tensor:
-    """[heads, groups], as `compensation.find_slope` measures them, from the moments of the leaves."""
+    """[heads, groups], as `compensation.Trust` measures them, from the moments of the leaves."""
     leaves, per_group = slice(free.start // leaf_size, free.stop // leaf_size), GROUP_SIZE // leaf_size
     key_squares = variance_in_group(key, leaves, leaf_size)
     value_squares = value.variance[:, leaves] + value.mean[:, leaves].square()

@@ -130,10 +130,6 @@ def _flash_attention(
     query = _load_tokens(query_ptr, tl.minimum(positions, query_tokens - 1), query_token_stride, HEAD_DIM)
     if scales is not None:
         query_scale = tl.load(scales.query + flat_head * query_tiles * TILE + positions)[:, None]
-    if IN_UNITS:
-        # Each 64 queries have their own centroid, and with it their own bias and shift.
-        centroid = (flat_head * query_tiles * TILE + first_query) // GROUP
-        is_second = (tl.arange(0, QUERIES) >= GROUP)[:, None]
 
     acc = tl.zeros([QUERIES, HEAD_DIM], tl.float32)
     # Finite, so that a step whose keys are all masked gives zeros rather than NaN.
@@ -162,8 +158,8 @@ def _flash_attention(
             if STRETCH == 1:
                 logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
             if STRETCH == 2:
-                bias_ptr = stand_ins.bias + (centroid * stand_in_tiles - count) * TILE + place + tl.arange(0, KEYS)
-                logits += _own(bias_ptr, stand_in_tiles * TILE, is_second) * LOG2_E
+                bias = tl.load(stand_ins.bias + (row * stand_in_tiles - count) * TILE + place + tl.arange(0, KEYS))
+                logits += bias[None, :] * LOG2_E
             acc, row_max, row_sum, rescale, added = _absorb(logits, value, acc, row_max, row_sum, PRECISION)
             if STRETCH == 2:
                 skipped_sum = skipped_sum * rescale + added
@@ -181,7 +177,6 @@ def _flash_attention(
         else:
             slope_scale = tl.load(scales.key + row * width + (bounds[3] + channels) // UNIT)[None, :]
             first_order = tl.dot(query, slope).to(tl.float32) * slope_scale * query_scale
-        first_order += _own(stand_ins.shift + centroid * HEAD_DIM + channels, HEAD_DIM, is_second)
         output += first_order * (skipped_sum / row_sum)[:, None]
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
     else:
@@ -193,15 +188,6 @@ def _flash_attention(
     output_ptr += batch * output_batch_stride * 8
     output_offsets = token_offsets(head, output_head_stride, positions, output_token_stride, HEAD_DIM)
     tl.store(output_ptr + output_offsets, output.to(output_ptr.dtype.element_ty), mask=real[:, None])
-
-
-@triton.jit
-def _own(pointers, stride, is_second):
-    """A vector for each query: its own centroid's."""
-    vector = tl.load(pointers)[None, :]
-    if is_second.shape[0] > GROUP:
-        vector = tl.where(is_second, tl.load(pointers + stride)[None, :], vector)
-    return vector
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> None:

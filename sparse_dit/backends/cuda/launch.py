@@ -38,11 +38,10 @@ class Operands(NamedTuple):
 
 
 class StandInTables(NamedTuple):
-    """The rest of `compensation.StandIns`, float32 and for every 64 queries, and the order of the work."""
-
     bias: Tensor
-    shift: Tensor
+    """Float32 [heads, tiles of queries, groups], the groups padded to whole tiles."""
     schedule: Tensor
+    """See `units.UnitLists`."""
 
 
 def on_device(tensor: Tensor) -> AbstractContextManager[object]:

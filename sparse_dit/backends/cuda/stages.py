@@ -51,9 +51,9 @@ class FusedStages(Stages):
     def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> Runs:
         tokens, (heads, count) = launch.computable(tokens), index.shape
         ordered = tokens.new_empty(heads, count, tokens.shape[2])
-        mean, variance = tokens.new_empty(2, heads, count_blocks(count, run_size), tokens.shape[2], dtype=torch.float32)
+        mean = tokens.new_empty(heads, count_blocks(count, run_size), tokens.shape[2], dtype=torch.float32)
         with on_device(tokens):
-            runs.gather_runs(tokens, index, run_size, ordered, mean, variance)
+            variance = runs.gather_runs(tokens, index, run_size, ordered, mean).variance
         return Runs(ordered, mean, variance)
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, scale: float) -> Tensor:

@@ -1,11 +1,23 @@
 """`core.runs.gather_runs` in one kernel: tokens are copied into their order, and summarised on the way."""
 
+from typing import NamedTuple
+
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import UNIT, token_offsets, vector_strides
 from sparse_dit.core.blocks import count_blocks
+
+
+class Moments(NamedTuple):
+    """Of each run. All but the mean are float32 and contiguous."""
+
+    mean: Tensor
+    variance: Tensor
+    totals: Tensor
+    """[heads, runs, 2]: over all channels, the variance and the mean square."""
 
 
 @kernel
@@ -21,8 +33,9 @@ def _gather_runs(
     padded_count: tl.int32,
     run_size: tl.int32,
     mean_ptr,
-    variance_ptr,
     mean_stride: tl.int64,
+    variance_ptr,
+    totals_ptr,
     first_summarised: tl.int32,
     summarised: tl.int32,
     HEAD_DIM: tl.constexpr,
@@ -40,51 +53,51 @@ def _gather_runs(
         # Past the end the origin is read again, which adds nothing to the moments.
         index = tl.load(index_ptr + tl.where(positions < count, positions, tl.minimum(first, count - 1)))
         tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
-        offsets = token_offsets(head, ordered_stride, positions, HEAD_DIM // 8, HEAD_DIM)
-        tl.store(ordered_ptr + offsets, tokens, mask=(positions < padded_count)[:, None])
+        if ordered_ptr is not None:
+            offsets = token_offsets(head, ordered_stride, positions, HEAD_DIM // 8, HEAD_DIM)
+            tl.store(ordered_ptr + offsets, tokens, mask=(positions < padded_count)[:, None])
         deviation = tokens.to(tl.float32) - origin
         total += tl.sum(deviation, 0)
-        if variance_ptr is not None:
-            squares += tl.sum(deviation * deviation, 0)
+        squares += tl.sum(deviation * deviation, 0)
 
     place = run - first_summarised
     if (place >= 0) & (place < summarised):
         length = tl.maximum(tl.minimum(count - first, run_size), 1)
-        mean, target = total / length, head * mean_stride * 8 + place * HEAD_DIM + channels
-        tl.store(mean_ptr + target, (mean + tl.sum(origin, 0)).to(mean_ptr.dtype.element_ty))
-        if variance_ptr is not None:
-            tl.store(variance_ptr + target, tl.maximum(squares / length - mean * mean, 0.0))
+        offset = total / length
+        mean, variance = offset + tl.sum(origin, 0), tl.maximum(squares / length - offset * offset, 0.0)
+        tl.store(mean_ptr + head * mean_stride * 8 + place * HEAD_DIM + channels, mean.to(mean_ptr.dtype.element_ty))
+        tl.store(variance_ptr + (head * summarised + place) * HEAD_DIM + channels, variance)
+        tl.store(totals_ptr + (head * summarised + place) * 2, tl.sum(variance))
+        tl.store(totals_ptr + (head * summarised + place) * 2 + 1, tl.sum(mean * mean + variance))
 
 
 def gather_runs(
-    tokens: Tensor,
-    index: Tensor,
-    run_size: int,
-    ordered: Tensor,
-    mean: Tensor,
-    variance: Tensor | None = None,
-    first_run: int = 0,
-) -> None:
-    """Fill `ordered` with `tokens[head, index[head]]`, and `mean` and `variance` from the run `first_run` on.
+    tokens: Tensor, index: Tensor, run_size: int, ordered: Tensor | None, mean: Tensor, first_run: int = 0
+) -> Moments:
+    """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the run `first_run` on.
 
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
     """
-    runs = max(count_blocks(ordered.shape[1], run_size), first_run + mean.shape[1])
-    _gather_runs[runs, len(tokens)](
+    padded_count = index.shape[1] if ordered is None else ordered.shape[1]
+    variance = mean.new_empty(mean.shape, dtype=torch.float32)
+    totals = variance.new_empty(*mean.shape[:2], 2)
+    _gather_runs[max(count_blocks(padded_count, run_size), first_run + mean.shape[1]), len(tokens)](
         tokens,
         *vector_strides(tokens),
         index_ptr=index,
         index_stride=index.stride(0),
         count=index.shape[1],
         ordered_ptr=ordered,
-        ordered_stride=vector_strides(ordered)[0],
-        padded_count=ordered.shape[1],
+        ordered_stride=0 if ordered is None else ordered.stride(0) // 8,
+        padded_count=padded_count,
         run_size=run_size,
         mean_ptr=mean,
+        mean_stride=mean.stride(0) // 8,
         variance_ptr=variance,
-        mean_stride=vector_strides(mean)[0],
+        totals_ptr=totals,
         first_summarised=first_run,
         summarised=mean.shape[1],
         HEAD_DIM=tokens.shape[-1],
         num_warps=1,
     )
+    return Moments(mean, variance, totals)

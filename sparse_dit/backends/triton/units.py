@@ -47,6 +47,7 @@ def _list_units(
     free_rows: tl.int32,
     first_free_unit: tl.int32,
     free_units: tl.int32,
+    units_per_leaf: tl.int32,
     key_units: tl.int32,
     width: tl.int32,
     unit_scale_ptr,
@@ -62,8 +63,9 @@ def _list_units(
     listed = 0
     for start in range(0, width, CHUNK):
         unit = start + tl.arange(0, CHUNK)
-        bit = unit - first_free_unit
-        byte = tl.load(bits_ptr + (bit >> 3), mask=(bit >= 0) & (bit < own_units), other=255)
+        is_free = (unit >= first_free_unit) & (unit < first_free_unit + own_units)
+        bit = (unit - first_free_unit) // units_per_leaf
+        byte = tl.load(bits_ptr + (bit >> 3), mask=is_free, other=255)
         kept = tl.where(unit < width, byte.to(tl.int32) >> (bit & 7) & 1, 0)
         places = item * width + listed + tl.cumsum(kept, 0) - 1
         tl.store(entries_ptr + places, unit, mask=kept != 0)
@@ -103,6 +105,7 @@ def list_units(bits: Tensor, chosen: Tensor, budget: Budget, width: int, unit_sc
         free_rows=len(budget.free_rows),
         first_free_unit=budget.free_keys.start // UNIT.value,
         free_units=(budget.free_keys.stop - budget.free_keys.start) // UNIT.value,
+        units_per_leaf=budget.leaf_size // UNIT.value,
         key_units=count_blocks(budget.key_tokens, TILE.value) * UNITS_PER_TILE.value,
         width=width,
         unit_scale_ptr=unit_scales,

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sparse_dit.backends.cuda.hopper.loader import HALF, Sizes, loader
@@ -52,13 +51,10 @@ def _hopper_attention(
     SWIZZLE: gl.constexpr = query_desc.layout.swizzle_byte_width
     STAGES: gl.constexpr = 2 if scales is None else 4
     if scales is None:
-        value_ring, totals, ones = make_ring(value_desc, STAGES, STAGES, TILE, HEAD_DIM, SWIZZLE), None, None
+        value_ring, totals = make_ring(value_desc, STAGES, STAGES, TILE, HEAD_DIM, SWIZZLE), None
     else:
         value_ring = make_ring(value_desc, STAGES, STAGES, HEAD_DIM, TILE, TILE if stand_ins is None else UNIT)
         totals = gl.allocate_shared_memory(gl.float32, [2, HALF, HEAD_DIM], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-        filling = gl.full([16, TILE], 1.0, gl.float32, gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
-        ones = gl.allocate_shared_memory(gl.float8e4nv, [16, TILE], gl.NVMMASharedLayout(128, 8), filling.to(gl.float8e4nv))
-        fence_async_shared()
     rings = Rings(
         make_ring(query_desc, 2, 1, HALF, HEAD_DIM, SWIZZLE),
         make_ring(key_desc, STAGES, STAGES, TILE, HEAD_DIM, SWIZZLE),
@@ -70,12 +66,12 @@ def _hopper_attention(
     output = Output(output_ptr, *strides, lse_ptr, index_ptr, index_stride)
     gl.warp_specialize(
         [
-            (worker, (rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 0)),
-            (worker, (rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 1)),
+            (worker, (rings, totals, sizes, lists, stand_ins, scales, output, scale, 0)),
+            (worker, (rings, totals, sizes, lists, stand_ins, scales, output, scale, 1)),
             (loader, (query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, stand_ins)),
         ],
         [4, 1],
-        [232, 40] if scales is None else [240, 24],
+        [232, 40],
     )
 
 

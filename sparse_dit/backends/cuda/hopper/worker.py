@@ -22,7 +22,6 @@ class State(NamedTuple):
     packed_weights: Any
     row_max: Any
     row_sum: Any
-    """In 8 bits it comes from the tensor cores, as `acc` does: the rounded weights times columns of ones."""
     key_turn: Any
     value_turn: Any
 
@@ -76,33 +75,33 @@ def _factor(query, query_scale, scales, lists, sizes, flat_head, row, count, ste
 
 
 @gluon.jit
-def _step(query, state, rings, ones, factor, bias_ptr):
+def _step(query, state, rings, factor, bias_ptr):
     """The softmax of one tile, and the product of the one before with its values. Also the rescale and added sum."""
     EIGHT_BIT: gl.constexpr = query.dtype == gl.int8
     weights = unpack(state.packed_weights, rings.value.tiles, state.acc)
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, state.row_max.type.layout.parent))
+    if bias_ptr is not None and not EIGHT_BIT:
+        bias = gl.load(bias_ptr + columns)
     key = acquire(rings.key, state.key_turn)
     logits = warpgroup_mma(query, key.permute((1, 0)), _blank(query, TILE), use_acc=False, is_async=True)
     acc = warpgroup_mma(weights, _values(rings.value, state.value_turn), state.acc, is_async=True)
-    if EIGHT_BIT:
-        sums = warpgroup_mma(weights, ones.permute((1, 0)), state.row_sum, use_acc=False, is_async=True)
-    logits = warpgroup_mma_wait(2 if EIGHT_BIT else 1, deps=[logits])
+    logits = warpgroup_mma_wait(1, deps=[logits])
     release(rings.key, state.key_turn)
     if bias_ptr is None:
         fresh, row_max, rescale = softmax(logits, factor, state.row_max, EIGHT_BIT)
     else:
-        logits = scaled(logits, factor)
-        # Loaded any sooner, the bias would take registers that the products in flight need.
-        logits += gl.load(bias_ptr + gl.arange(0, TILE, gl.SliceLayout(0, logits.type.layout)))[None, :] * LOG2_E
+        if EIGHT_BIT:
+            # Loaded any sooner, the bias would take registers that the scales need.
+            bias = gl.load(bias_ptr + columns)
+        logits = scaled(logits, factor) + bias[None, :] * LOG2_E
         fresh, row_max, rescale = softmax(logits, 1.0, state.row_max, EIGHT_BIT)
     added = gl.sum(fresh, 1)
     if EIGHT_BIT:
-        acc, sums = warpgroup_mma_wait(0, deps=[acc, sums])
-        row_sum = (state.row_sum + sums) * _per_row(rescale, sums)
+        acc = warpgroup_mma_wait(0, deps=[acc])
     else:
         acc, weights = warpgroup_mma_wait(0, deps=[acc, weights])
-        row_sum = state.row_sum * rescale + added
     release(rings.value, state.value_turn)
-    packed = pack(fresh, rings.value.tiles, acc)
+    packed, row_sum = pack(fresh, rings.value.tiles, acc), state.row_sum * rescale + added
     following = State(acc * _per_row(rescale, acc), packed, row_max, row_sum, state.key_turn + 1, state.value_turn + 1)
     return following, rescale, added
 
@@ -118,8 +117,7 @@ def _first_step(query, rings, factor, last_visible, key_turn, value_turn):
     fresh, row_max, _ = softmax(logits, 1.0, gl.full([HALF], -1e30, gl.float32, last_visible.type.layout), EIGHT_BIT)
     acc = _blank(query, query.shape[1]).to(gl.float32)
     packed = pack(fresh, rings.value.tiles, acc)
-    row_sum = _blank(query, 16).to(gl.float32) if EIGHT_BIT else gl.sum(fresh, 1)
-    return State(acc, packed, row_max, row_sum, key_turn + 1, value_turn)
+    return State(acc, packed, row_max, gl.sum(fresh, 1), key_turn + 1, value_turn)
 
 
 @gluon.jit
@@ -145,7 +143,7 @@ def _store(output, result, sizes, flat_head, first_query, SCATTER: gl.constexpr)
 
 
 @gluon.jit
-def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, PART: gl.constexpr):
+def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: gl.constexpr):
     IN_UNITS: gl.constexpr = stand_ins is not None
     query = rings.query.tiles.index(PART)
     HEAD_DIM: gl.constexpr = query.shape[1]
@@ -171,24 +169,23 @@ def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 
         state = _first_step(query, rings, _factor(*of_row, 0, IN_UNITS), last_visible, key_turn, value_turn)
         if scales is None:
             for _number in range(1, count):
-                state = _step(query, state, rings, ones, query_scale, None)[0]
+                state = _step(query, state, rings, query_scale, None)[0]
         else:
             total, total_max = totals.index(PART), state.row_max
             total.store(state.acc)
             for first in range(1, count, CHAINED_TILES):
                 for step in range(first, gl.minimum(first + CHAINED_TILES, count)):
-                    state = _step(query, state, rings, ones, _factor(*of_row, step, IN_UNITS), None)[0]
+                    state = _step(query, state, rings, _factor(*of_row, step, IN_UNITS), None)[0]
                 total.store(_with_total(state.acc, state.row_max, total, total_max))
                 total_max = state.row_max
                 state = State(gl.zeros_like(state.acc), *state[1:])
 
         if IN_UNITS:
-            centroid = (flat_head.to(gl.int64) * padded_queries + first_query) // HALF
-            bias_ptr = stand_ins.bias + centroid * sizes.stand_in_tiles * TILE
-            skipped_sum = gl.zeros_like(state.row_max)
+            bias_ptr = stand_ins.bias + row * sizes.stand_in_tiles * TILE
+            skipped_sum = gl.zeros_like(state.row_sum)
             for tile in range(sizes.stand_in_tiles):
                 factor = _factor(*of_row, count + tile, True)
-                state, rescale, added = _step(query, state, rings, ones, factor, bias_ptr + tile * TILE)
+                state, rescale, added = _step(query, state, rings, factor, bias_ptr + tile * TILE)
                 skipped_sum = skipped_sum * rescale + added
         else:
             mbarrier.arrive(rings.query.empty.index(0))
@@ -198,21 +195,17 @@ def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 
         release(rings.value, state.value_turn)
         key_turn, value_turn = state.key_turn + IN_UNITS, state.value_turn + 1
 
-        if scales is None:
-            row_sum = state.row_sum
-            result = acc * _per_row(1 / row_sum, acc)
-        else:
-            sums = state.row_sum + warpgroup_mma(weights, ones.permute((1, 0)), state.row_sum, use_acc=False)
-            row_sum = gl.convert_layout(gl.max(sums, 1), state.row_max.type.layout)
+        result = acc * _per_row(1 / state.row_sum, acc)
+        if scales is not None:
             of_head = flat_head // sizes.heads_per_key * HEAD_DIM + channels
-            result = _with_total(acc, state.row_max, total, total_max) * _per_row(1 / row_sum, acc)
+            result = _with_total(acc, state.row_max, total, total_max) * _per_row(1 / state.row_sum, acc)
             result = result * gl.load(scales.value + of_head)[None, :] + gl.load(scales.value_mean + of_head)[None, :]
         if IN_UNITS:
             slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
             first_order = warpgroup_mma(query, slope, _blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
             release(rings.key, state.key_turn)
             mbarrier.arrive(rings.query.empty.index(0))
-            share = skipped_sum / row_sum
+            share = skipped_sum / state.row_sum
             if scales is not None:
                 slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * UNITS_PER_TILE
                 slope_scale = gl.full([HEAD_DIM], 0.0, gl.float32, gl.SliceLayout(0, OUTPUT))
@@ -220,10 +213,9 @@ def worker(rings, totals, ones, sizes, lists, stand_ins, scales, output, scale, 
                     slope_scale = gl.where(channels >= unit * UNIT, gl.load(slope_scales + unit), slope_scale)
                 first_order *= slope_scale[None, :]
                 first_order *= _per_row(query_scale / (scale * LOG2_E), acc)
-            first_order += gl.load(stand_ins.shift + centroid * HEAD_DIM + channels)[None, :]
             result += first_order * _per_row(share, acc)
         else:
-            lse = (state.row_max + gl.log2(row_sum) - (0 if scales is None else FP8_HEADROOM)) * LN_2
+            lse = (state.row_max + gl.log2(state.row_sum) - (0 if scales is None else FP8_HEADROOM)) * LN_2
             lse_ptr = output.lse + flat_head.to(gl.int64) * sizes.query_tokens + positions
             gl.store(lse_ptr, gl.where(count > 0, lse, -float("inf")), mask=positions < sizes.query_tokens)
             result = gl.where(count > 0, result, 0.0)
