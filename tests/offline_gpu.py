@@ -55,7 +55,7 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
     tokens = torch.zeros(layout.tokens, heads, head_dim, dtype=dtype).transpose(0, 1)
     backend, note = backends.at_precision(backends.load("triton"), tokens[None], precision)
     assert note is None
-    stages = backend.stages()
+    stages = backend.stages(tokens)
     budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape, 32)
     call = Call(tokens, tokens, tokens, tokens.clone(), layout, layout, budget, backend, 0.1)
     late = []

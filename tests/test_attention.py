@@ -1,6 +1,5 @@
 """`sparse_attention`, and what both methods promise of one call."""
 
-import warnings
 
 import pytest
 import torch

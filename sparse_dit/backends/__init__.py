@@ -3,12 +3,20 @@
 import functools
 import importlib
 import logging
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
-from sparse_dit.backends.verification import Trial, verify
+from sparse_dit.backends.verification import (
+    OPERATOR_ERRORS,
+    Trial,
+    Verdict,
+    raise_if_out_of_memory,
+    verify,
+    verify_stand_ins,
+)
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.operator import BlockShape
 
@@ -91,8 +99,9 @@ def _auto(
         backend = load(candidate)
         reason = backend.missing() or backend.refusal(query, block_shape, causal, return_lse)
         if reason is None and candidate in ASCEND:
-            trial = Trial(query.device, query.dtype, query.shape[3], block_shape or backend.block_shape, causal)
-            reason = _failed_check(backend, cast("AscendBackend", backend).operator(), trial)
+            verdict = _check(backend, query, block_shape, causal)
+            problem = verdict.problem or (verdict.lse_problem if return_lse else None)
+            reason = problem and f"it failed its check ({problem})"
         if reason is None:
             break
         notes.append(f"passed over {candidate}: {reason}")
@@ -109,17 +118,35 @@ def dense_backend(name: str, query: Tensor) -> Backend | None:
     return load("torch") if query.device.type == "npu" else None
 
 
+def why_not_clustered(name: str, chosen: Backend, query: Tensor, block_shape: BlockShape | None) -> str | None:
+    """Why the back end that `choose` gave for this `name` can serve only `pooled`; None if it can serve both."""
+    if not chosen.has_lse:
+        return f"clustered needs a log-sum-exp, and {chosen.name} returns none"
+    if name == "auto" and chosen.name in ASCEND and (problem := _check(chosen, query, block_shape, False).lse_problem):
+        return f"clustered needs a log-sum-exp, and {chosen.name} failed that check ({problem})"
+    return None
+
+
+def _check(backend: Backend, query: Tensor, block_shape: BlockShape | None, causal: bool) -> Verdict:
+    trial = Trial(query.device, query.dtype, query.shape[3], block_shape or backend.block_shape, causal)
+    return _verdict(backend, cast("AscendBackend", backend).operator(), trial)
+
+
 @functools.lru_cache(maxsize=64)
-def _failed_check(backend: Backend, operator: Hashable, trial: Trial) -> str | None:
+def _verdict(backend: Backend, operator: Hashable, trial: Trial) -> Verdict:
     """An operator can be there without its kernel, or ignore its blocks. Each is tried once for each kind of call."""
     try:
-        problem = verify(backend, trial).problem
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        # A full card says nothing about the operator, and must not be remembered against it.
-        if "out of memory" in str(error).lower():
-            raise
-        problem = error_line(error)
-    return problem and f"it failed its check ({problem})"
+        verdict = verify(backend, trial)
+    except OPERATOR_ERRORS as error:
+        raise_if_out_of_memory(error)
+        return Verdict(math.inf, None, error_line(error))
+    if verdict.problem or verdict.lse_problem or trial.causal or not backend.has_lse:
+        return verdict
+    try:
+        return verdict._replace(lse_problem=verify_stand_ins(backend, trial))
+    except OPERATOR_ERRORS as error:
+        raise_if_out_of_memory(error)
+        return verdict._replace(lse_problem=f"its attention over stand-ins raised {error_line(error)}")
 
 
 @functools.cache

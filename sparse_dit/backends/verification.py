@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.backend import Backend
+from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.blocks import count_blocks
+from sparse_dit.core.compensation import ABSENT, StandIns, attend_stand_ins
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.packing import repeat_heads
 
 MIN_TOKENS = 8192
 """Blitz routes shorter calls differently, so they cannot show whether it honours a sabi."""
@@ -18,6 +20,7 @@ DEFAULT_TOKENS = MIN_TOKENS + 77
 OUTPUT_TOLERANCE = 0.02
 """Of each query's relative error. Rounding to bf16 gives about 0.004, and one wrong block in a hundred 0.1."""
 LSE_TOLERANCE = 0.02
+OPERATOR_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 _ORACLE_QUERIES = 256
 
 
@@ -39,6 +42,8 @@ class Verdict(NamedTuple):
     lse_error: float | None
     """The largest absolute error of the log-sum-exp, if the back end has one."""
     problem: str | None
+    lse_problem: str | None = None
+    """What is wrong only when the log-sum-exp is asked for. Such an operator still serves `pooled`."""
 
 
 def verify(backend: Backend, trial: Trial) -> Verdict:
@@ -51,10 +56,32 @@ def verify(backend: Backend, trial: Trial) -> Verdict:
             mask[0, 0, 0] = False
         verdicts.append(_verify_call(backend, trial, query, key, value, mask))
     lse_errors = [verdict.lse_error for verdict in verdicts if verdict.lse_error is not None]
-    problem = verdicts[0].problem
-    if problem is None and verdicts[1].problem:
-        problem = f"with a batch, grouped heads and an empty row, {verdicts[1].problem}"
-    return Verdict(max(verdict.output_error for verdict in verdicts), max(lse_errors, default=None), problem)
+
+    def first(plain: str | None, awkward: str | None) -> str | None:
+        return plain or (awkward and f"with a batch, grouped heads and an empty row, {awkward}")
+
+    return Verdict(
+        max(verdict.output_error for verdict in verdicts),
+        max(lse_errors, default=None),
+        first(*(verdict.problem for verdict in verdicts)),
+        first(*(verdict.lse_problem for verdict in verdicts)),
+    )
+
+
+def verify_stand_ins(backend: Backend, trial: Trial) -> str | None:
+    """What is wrong with the back end's attention over stand-ins, if anything."""
+    generator, row_size = torch.Generator().manual_seed(0), trial.block_shape[0]
+    with torch.device("cpu"):
+        query = torch.randn(2, 2 * row_size + 45, trial.head_dim, generator=generator).to(trial.dtype)
+        key, value = torch.randn(2, 2, 77, trial.head_dim, generator=generator).to(trial.dtype)
+        bias = torch.randn(2, 3, 77, generator=generator) + 4
+        bias[torch.rand(bias.shape, generator=generator) < 0.3] = ABSENT
+    scale, no_slope = trial.head_dim**-0.5, key[:, :0]
+    expected, expected_lse = attend_stand_ins(query, StandIns(key, value, bias, no_slope, row_size), scale)
+    query, key, value, bias = (x.to(trial.device) for x in (query, key, value, bias))
+    output, lse = backend.stages(query).attend_stand_ins(query, StandIns(key, value, bias, no_slope, row_size), scale)
+    error = ((output.cpu() - expected).norm() / expected.norm() + (lse.cpu() - expected_lse).abs().mean()).item()
+    return None if error <= OUTPUT_TOLERANCE else f"its attention over stand-ins is off by {error:.2g}"
 
 
 def verify_dense(backend: Backend, trial: Trial) -> Verdict:
@@ -82,8 +109,8 @@ def probe_queries(tokens: int) -> Tensor:
 def expected_attention(
     query: Tensor, key: Tensor, value: Tensor, probes: Tensor, mask: Tensor | None = None, trial: Trial | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Float32 output and log-sum-exp of the queries `probes`, from CPU tensors. One key head may serve all."""
-    key, value = key.float(), value.float()
+    """Float32 output and log-sum-exp of the queries `probes`, from CPU tensors. Keys may have fewer heads."""
+    key, value = (repeat_heads(tokens.float(), query.shape[1]) for tokens in (key, value))
     key_index = torch.arange(key.shape[2], device="cpu")
     outputs, lses = [], []
     with torch.autocast("cpu", enabled=False):
@@ -111,8 +138,9 @@ def _output_error(output: Tensor, probes: Tensor, expected: Tensor) -> float:
 
 
 def _inputs(trial: Trial, awkward: bool) -> list[Tensor]:
-    batch, key_heads, queries = (2, 1, 2 * trial.block_shape[0] + 45) if awkward else (1, 2, trial.tokens)
-    shapes = (batch, 2, queries), (batch, key_heads, trial.tokens), (batch, key_heads, trial.tokens)
+    # Only with several key heads does it show which query heads share one.
+    batch, heads, queries = (2, 4, 2 * trial.block_shape[0] + 45) if awkward else (1, 2, trial.tokens)
+    shapes = (batch, heads, queries), (batch, 2, trial.tokens), (batch, 2, trial.tokens)
     # Our own generator: a check in the middle of a run must not disturb the user's seed.
     generator = torch.Generator().manual_seed(0)
     return [
@@ -126,24 +154,37 @@ def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, val
     expected, expected_lse = expected_attention(query, key, value, probes, mask, trial)
     on_query, on_key, on_value, on_mask = (x.to(trial.device) for x in (query, key, value, mask))
 
-    output_error, lse_error = 0.0, None
-    # Asking for the log-sum-exp can send an operator down another path, so both are checked.
-    for return_lse in (False, True) if backend.has_lse else (False,):
-        output, lse = backend.attend(
-            on_query, on_key, on_value, on_mask, trial.block_shape, trial.head_dim**-0.5, trial.causal, return_lse
-        )
-        output_error = max(output_error, _output_error(output, probes, expected))
-        if output_error > OUTPUT_TOLERANCE:
-            dense, _ = expected_attention(query, key, value, probes, torch.ones_like(mask), trial)
-            is_dense = relative_errors(output, probes, dense).median() <= OUTPUT_TOLERANCE
-            cause = ": it ignored the block selection (sabi) and attended to every key" if is_dense else ""
-            return Verdict(output_error, None, f"its output is off masked attention by {output_error:.2g}{cause}")
-        if return_lse:
-            if lse is None or lse.shape != query.shape[:3]:
-                return Verdict(output_error, None, "it gave no log-sum-exp for each query")
-            lse = lse.cpu()[:, :, probes]
-            gaps = torch.where(lse == expected_lse, 0.0, (lse - expected_lse).abs())
-            lse_error = gaps.nan_to_num(math.inf, math.inf).max().item()
-    if lse_error is not None and lse_error > LSE_TOLERANCE:
-        return Verdict(output_error, lse_error, f"its log-sum-exp is off masked attention's by {lse_error:.2g}")
-    return Verdict(output_error, lse_error, None)
+    def attend(return_lse: bool) -> tuple[Tensor, Tensor | None]:
+        options = trial.block_shape, trial.head_dim**-0.5, trial.causal, return_lse
+        return backend.attend(on_query, on_key, on_value, on_mask, *options)
+
+    def output_problem(output: Tensor) -> str | None:
+        if (error := _output_error(output, probes, expected)) <= OUTPUT_TOLERANCE:
+            return None
+        dense, _ = expected_attention(query, key, value, probes, torch.ones_like(mask), trial)
+        is_dense = relative_errors(output, probes, dense).median() <= OUTPUT_TOLERANCE
+        cause = ": it ignored the block selection (sabi) and attended to every key" if is_dense else ""
+        return f"its output is off masked attention by {error:.2g}{cause}"
+
+    output = attend(return_lse=False)[0]
+    verdict = Verdict(_output_error(output, probes, expected), None, output_problem(output))
+    if verdict.problem or not backend.has_lse:
+        return verdict
+    # Asking for the log-sum-exp can send an operator down another path, or be refused on some chips.
+    try:
+        output, lse = attend(return_lse=True)
+    except OPERATOR_ERRORS as error:
+        raise_if_out_of_memory(error)
+        return verdict._replace(lse_problem=f"it refuses to give a log-sum-exp ({error_line(error)})")
+    if lse is None or lse.shape != query.shape[:3]:
+        return verdict._replace(lse_problem="it gave no log-sum-exp for each query")
+    lse = lse.cpu()[:, :, probes]
+    gap = torch.where(lse == expected_lse, 0.0, (lse - expected_lse).abs()).nan_to_num(math.inf, math.inf).max().item()
+    problem = f"its log-sum-exp is off masked attention's by {gap:.2g}" if gap > LSE_TOLERANCE else None
+    return verdict._replace(lse_error=gap, lse_problem=output_problem(output) or problem)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """A full card says nothing about an operator, and must not be remembered against it."""
+    if "out of memory" in str(error).lower():
+        raise error

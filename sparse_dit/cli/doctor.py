@@ -72,7 +72,7 @@ def _as_text(report: dict[str, Any]) -> str:
     if dense:
         lines.append(
             "Speed-ups over dense for {heads} heads x {tokens:,} tokens x {head_dim}, at sparsity {sparsity}. "
-            "The two methods include selection.".format(**workload)
+            "Each method's is over the sparse calls of a guided {steps}-step run.".format(**workload)
         )
     lines += [f"Dense {dtype}: {latency_ms:.1f} ms ({kernel})" for dtype, kernel, latency_ms in dense]
 

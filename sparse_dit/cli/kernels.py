@@ -7,7 +7,7 @@ import itertools
 from pathlib import Path
 
 from sparse_dit.cli.measuring import announce, show
-from sparse_dit.config import BLOCK_SIZES, SparseConfig, parse_block_shape
+from sparse_dit.config import BLOCK_SIZES, SparseConfig, parse_block_shape, read_config
 from sparse_dit.text import parsing
 from sparse_dit.tools.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
 from sparse_dit.tools.loading.request import Request
@@ -24,7 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--shape", "SHAPE", f"HEADSxTOKENSxHEAD_DIM or {', '.join(PRESETS)} (default: wan-1.3b; small on a CPU)")
     add_list("--sparsity", "SHARE", f"default: {' '.join(_SPARSITIES)}; on a CPU {' '.join(_FEWER_SPARSITIES)}")
     add_list("--block-shape", "QxK", "such as 128x512, or `all` for the 16 (default: the back end's best)")
-    add_list("--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods; flex on CUDA, tiles on a CPU)")
+    add_list(
+        "--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods, and flex and runs or on a CPU tiles)"
+    )
+    add_list("--config", "NAME", "named configs or files whose whole runs to time (default: default fast turbo)")
+    parser.add_argument(
+        "--precision", default="native", help="native or 8bit, for all parts but runs (default: native)"
+    )
     parser.add_argument("--attention", default="full", help="full, causal or both (default: full)")
     parser.add_argument("--border", action="store_true", help="pin the first frame and the tail, as keys and queries")
     parser.add_argument("--backend", default="auto", help="default: auto")
@@ -43,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
     from sparse_dit.backends import check_installed
     from sparse_dit.tools.kernels import report
-    from sparse_dit.tools.kernels.run import run_sweep
+    from sparse_dit.tools.kernels.sweep import run_sweep
     from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
     from sparse_dit.tools.output.environment import environment
 
@@ -67,13 +73,21 @@ def run(args: argparse.Namespace) -> int:
         result = row.note if row.latency_ms is None else f"{row.latency_ms:.3f} ms"
         announce(f"{row.shape} {row.name}{'' if row.sparsity is None else f' at {row.sparsity}'}: {result}")
     report.save_plot(folder, rows, heading)
+    report.save_stage_plot(folder, rows, heading)
     show(f"{heading}\n\n{report.table(rows)}\n\nThe table, a CSV and a plot are in {folder}")
     return int(any(row.wrong for row in rows))
 
 
 def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
     small = device_type in ("cpu", "mps")
-    default_parts = ["operator", "methods", *{"cuda": ["flex"], "cpu": ["tiles"]}.get(device_type, [])]
+    default_parts = [
+        "operator",
+        "methods",
+        *{"cuda": ["flex", "runs"], "npu": ["runs"], "cpu": ["tiles"]}.get(device_type, []),
+    ]
+    configs = tuple(dict.fromkeys(args.config or ("default", "fast", "turbo")))
+    for config in configs:
+        read_config(config)
     sparsities = args.sparsity or (_FEWER_SPARSITIES if small else _SPARSITIES)
     block_shapes: list[tuple[int, int] | None] = []
     for text in args.block_shape or [None]:
@@ -84,11 +98,16 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
         block_shapes=tuple(dict.fromkeys(block_shapes)),
         sparsities=tuple(SparseConfig().replace(sparsity=text).sparsity for text in sparsities),
         causal=_MASKS[parsing.parse_choice("--attention", args.attention, list(_MASKS))],
-        parts=tuple(parsing.parse_choice("--parts", part, PARTS) for part in args.parts or default_parts),
+        parts=tuple(
+            parsing.parse_choice("--parts", part, PARTS)
+            for part in args.parts or (["runs"] if args.config else default_parts)
+        ),
         border=args.border,
         backend=SparseConfig(backend=args.backend).backend,
         steps=parsing.parse_at_least("--steps", args.steps or (20 if small else 50), 2),
         repeats=parsing.parse_at_least("--repeats", args.repeats, 1),
+        precision=SparseConfig(precision=args.precision).precision,
+        configs=configs,
     )
 
 

@@ -17,7 +17,7 @@ class Backend(Operator):
     """The fewest keys that `clustered` can choose on it, or None if it takes whole blocks only."""
     min_tokens: int = 0
     has_lse: bool = True
-    """Whether it returns the log-sum-exp, which `clustered` needs."""
+    """Whether it is meant to return the log-sum-exp, which `clustered` needs."""
     precision: str = "native"
     """What its kernels compute in: the model's own precision, or "8bit"."""
 
@@ -43,8 +43,8 @@ class Backend(Operator):
         """The same back end with 8-bit sparse and dense kernels for such a query, or why there is none."""
         return f"the {self.name} back end has no 8-bit kernels"
 
-    def stages(self) -> Stages:
-        """The stages of a sparse call. A subclass of `Stages` may replace any of them, and keep the others."""
+    def stages(self, query: Tensor) -> Stages:
+        """The stages of a sparse call on such a query. A subclass of `Stages` may replace any of them, and keep the others."""
         return Stages()
 
 

@@ -102,7 +102,9 @@ def _length(span: slice) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def make_budget(layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int], unit_size: int | None = None) -> Budget:
+def make_budget(
+    layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int], unit_size: int | None = None
+) -> Budget:
     """Share what the border leaves equally among the free rows, to the nearest whole block."""
     if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
         raise ValueError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")

@@ -22,8 +22,8 @@ from sparse_dit.core.runs import chunk_rows, for_estimates
 
 ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
-OUTLIER = 8
-"""A group this many times the usual size holds an outlier, and is far from normal."""
+OUTLIER_VARIANCE, OUTLIER_SIZE = 2, 4
+"""A group this many times beyond nine in ten of its head's groups holds an outlier, and is far from normal."""
 
 
 class Groups(NamedTuple):
@@ -34,12 +34,14 @@ class Groups(NamedTuple):
 
 
 class Trust(NamedTuple):
-    """How far each group may shape the stand-ins, as found at the renewal. Both are float32."""
+    """How far each group may shape the stand-ins, as found at the renewal. All are float32."""
 
     weight: Tensor
     """[heads, groups]: its weight in the slope, which is its share of all that the head's stand-ins carry."""
+    variance_limit: Tensor
+    """[heads, 1]: the most variance of keys, summed over the channels, that counts towards a lift."""
     size_limit: Tensor
-    """[heads, 1]: a larger group counts for less in the slope, the lift and the bias alike.
+    """[heads, 1]: a larger group counts for less, in the slope and in the softmax.
 
     A group's size is the root mean square length of its keys about their mean, times that of its values.
     """
@@ -63,14 +65,22 @@ def group_means(tokens: Tensor) -> Tensor:
     return tokens.unflatten(1, (-1, GROUP_SIZE)).mean(2)
 
 
-def usual(sizes: Tensor) -> Tensor:
-    """A mean over axis 1 that hardly notices a few huge values: that of the fourth roots."""
-    return sizes.pow(0.25).mean(1, keepdim=True).pow(4)
+def outlier_limit(sizes: Tensor, times: float) -> Tensor:
+    """[heads, 1]: so many `times` the 90th percentile of [heads, groups]."""
+    place = (sizes.shape[1] - 1) * 9 // 10
+    return (sizes.sort(1).values[:, place : place + 1] * times).clamp(min=1e-30)
 
 
-def find_trust(skipped_share: Tensor, size: Tensor) -> Trust:
-    weight = skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)
-    return Trust(weight.nan_to_num(), (OUTLIER * usual(size)).clamp(min=1e-30))
+def limited(variance: Tensor, limit: Tensor) -> Tensor:
+    """[heads, groups, head_dim], scaled down where its sum over the channels exceeds the limit."""
+    return variance * (limit / variance.sum(-1)).clamp(max=1)[..., None]
+
+
+def find_trust(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> Trust:
+    """From each group's figures, all [heads, groups]. Variances and squares are summed over the channels."""
+    weight = (skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)).nan_to_num()
+    size = key_variance.sqrt() * value_squares.sqrt()
+    return Trust(weight, outlier_limit(key_variance, OUTLIER_VARIANCE), outlier_limit(size, OUTLIER_SIZE))
 
 
 def lift(variance: Tensor, count: int) -> Tensor:
@@ -102,7 +112,7 @@ def summarise(
 
     row_lengths = block_lengths(query.shape[1], row_size, query.device)[:, None]
     query_squares = _sum_of_squares(split_blocks(for_estimates(query), row_size), 2) / row_lengths
-    variance = logit_variance(query_squares, key_variance * shrink.square()[..., None], scale, keys.dtype)
+    variance = logit_variance(query_squares, limited(key_variance, trust.variance_limit), scale, keys.dtype)
     bias = lift(variance, GROUP_SIZE).add_((skipped * shrink[:, None]).log_()).clamp_(min=ABSENT)
     return StandIns(key.mean, value.mean, bias, slope, row_size)
 

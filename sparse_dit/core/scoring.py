@@ -12,10 +12,10 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks, stretch
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import OUTLIER, lift, logit_variance, usual
+from sparse_dit.core.compensation import OUTLIER_VARIANCE, lift, limited, logit_variance, outlier_limit
 from sparse_dit.core.runs import Runs, chunk_rows, for_estimates
 
-LEAST_SHARE = 0.01
+LEAST_SHARE = 0.003
 """Of an even share. An outlier can drag its leaf's mean key out of sight, and it is then that a stand-in does harm."""
 
 
@@ -43,7 +43,7 @@ def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, find_sh
     budget, scale, leaf_size = call.budget, call.scale, call.budget.leaf_size
     free = slice(budget.free_keys.start // leaf_size, budget.free_keys.stop // leaf_size)
     dtype, query_squares = for_estimates(query.tokens[:, :0]).dtype, query.variance + query.mean.square()
-    lifts = lift(logit_variance(query_squares, _without_outliers(key.variance), scale, dtype), leaf_size)
+    lifts = lift(logit_variance(query_squares, without_outliers(key.variance), scale, dtype), leaf_size)
     lifts += block_lengths(budget.key_tokens, leaf_size, lifts.device).log()
     # Softmax ignores what all keys have in common, and half precision keeps more digits without it.
     centre = key.mean.mean(1, keepdim=True)
@@ -78,12 +78,13 @@ def mean_shares(query: Tensor, mean_key: Tensor, lifts: Tensor, own: OwnKeys, sc
     return torch.cat(parts, 1)
 
 
-def _without_outliers(variance: Tensor) -> Tensor:
-    total = variance.sum(-1, keepdim=True)
-    return variance * (OUTLIER * usual(total) / total.clamp(min=1e-30)).clamp(max=1)
+def without_outliers(variance: Tensor) -> Tensor:
+    return limited(variance, outlier_limit(variance.sum(-1), OUTLIER_VARIANCE))
 
 
 def variance_in_group(leaves: Runs, free: slice, leaf_size: int) -> Tensor:
     """Each free leaf's variance about the mean of its group, which is what its stand-in has."""
     mean, leaves_per_group = leaves.mean[:, free], GROUP_SIZE // leaf_size
-    return leaves.variance[:, free] + (mean - stretch(block_means(mean, leaves_per_group), leaves_per_group, 1)).square()
+    return (
+        leaves.variance[:, free] + (mean - stretch(block_means(mean, leaves_per_group), leaves_per_group, 1)).square()
+    )

@@ -23,7 +23,9 @@ class Selection(NamedTuple):
     """Query-key pairs that the counts of the whole layer buy."""
 
     def of_heads(self, heads: slice) -> "Selection":
-        return Selection(self.bits[heads], self.counts[heads], Trust(*(part[heads] for part in self.trust)), self.free_pairs)
+        return Selection(
+            self.bits[heads], self.counts[heads], Trust(*(part[heads] for part in self.trust)), self.free_pairs
+        )
 
 
 class Ranking(NamedTuple):
@@ -79,7 +81,9 @@ def shared_counts(rankings: Sequence[Ranking], budget: Budget) -> list[Tensor]:
     if not budget.shared or budget.keep <= 1 or whole_rows == 0:
         return [even_counts(ranking, budget) for ranking in rankings]
     per_block = rankings[0].units_per_block
-    gains = torch.cat([each.descending[:, :whole_rows, per_block:].unflatten(-1, (-1, per_block)).sum(-1) for each in rankings])
+    gains = torch.cat(
+        [each.descending[:, :whole_rows, per_block:].unflatten(-1, (-1, per_block)).sum(-1) for each in rankings]
+    )
     spare = (budget.keep - 1) * gains.shape[:2].numel()
     threshold = gains.flatten().sort(descending=True).values[spare - 1]
     above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in (gains > threshold, gains == threshold))

@@ -1,10 +1,9 @@
 """The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to replace some."""
 
-import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation, runs, scoring
-from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, block_means, count_blocks, from_bits, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Groups, StandIns
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
@@ -16,6 +15,8 @@ from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, s
 class Stages:
     chunk_tokens = 1 << 18
     """Heads x tokens that go through the stages at once."""
+    note: str | None = None
+    """Where a back end has several forms of them, which this is. The stats give it."""
 
     def pooled(self, call: Call) -> Tensor | int:
         """Fill `call.output` by the `pooled` method, and return the query-key pairs computed."""
@@ -49,7 +50,9 @@ class Stages:
         kept = from_bits(selection.bits, key.mean.shape[1] * GROUP_SIZE // budget.leaf_size)
         keys, values = (Groups(each.tokens[:, budget.free_keys], each.mean) for each in (key, value))
         counts = compensation.count_skipped(kept, budget.leaf_size)
-        stand_ins = compensation.summarise(query, keys, values, counts, selection.trust, budget.block_shape[0], call.scale)
+        stand_ins = compensation.summarise(
+            query, keys, values, counts, selection.trust, budget.block_shape[0], call.scale
+        )
         skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
         skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
         exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.call import Call
-from sparse_dit.core.blocks import GROUP_SIZE
-from sparse_dit.core.selection import Selection
-from sparse_dit.methods.selecting import make_selection
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.selection import Selection
 from sparse_dit.core.stages import Stages
 from sparse_dit.methods.probing import best_order
+from sparse_dit.methods.selecting import make_selection
 from sparse_dit.methods.slot import Slot
 
 

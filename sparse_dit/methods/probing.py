@@ -8,17 +8,17 @@ import functools
 import torch
 from torch import Tensor
 
+from sparse_dit.core import compensation
+from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack
-from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch
 from sparse_dit.core.runs import for_estimates
-from sparse_dit.core.scoring import variance_in_group
+from sparse_dit.core.scoring import variance_in_group, without_outliers
 from sparse_dit.core.selection import even_counts, keep_best
-from sparse_dit.methods.selecting import rank_rows
 from sparse_dit.core.stages import Stages
+from sparse_dit.methods.selecting import rank_rows
 
 PROBES = 32
 
@@ -61,7 +61,7 @@ def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, posi
     per_group = GROUP_SIZE // budget.leaf_size
     mean_key, mean_value = (block_means(each.mean[:, leaves], per_group).to(keys.dtype) for each in (key, value))
     query_squares = block_means(rows.variance + rows.mean.square(), budget.block_shape[0] // GROUP_SIZE)
-    key_variance = block_means(variance_in_group(key, leaves, budget.leaf_size), per_group)
+    key_variance = without_outliers(block_means(variance_in_group(key, leaves, budget.leaf_size), per_group))
     bias = compensation.lift(compensation.logit_variance(query_squares, key_variance, scale, keys.dtype), GROUP_SIZE)
     bias += compensation.count_skipped(kept, budget.leaf_size).log()
 
@@ -79,4 +79,7 @@ def _rows_around(call: Call, order: Order, positions: Tensor) -> Tensor:
     row_size, free = call.budget.block_shape[0], call.budget.free_queries
     place = invert(order.query).float().index_select(1, positions)[..., None]
     members = (place // row_size * row_size + torch.arange(row_size, device=place.device)).flatten(1)
-    return order.query.float().gather(1, members.clamp(max=free.stop - 1).long()).to(torch.int32) + call.query_layout.video_start
+    return (
+        order.query.float().gather(1, members.clamp(max=free.stop - 1).long()).to(torch.int32)
+        + call.query_layout.video_start
+    )

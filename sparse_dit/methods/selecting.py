@@ -32,7 +32,7 @@ def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
         kept = stretch(keep_best(ranking, chunk_counts), budget.unit // leaf_size)
         bits.append(to_bits(kept))
         skipped_shares.append(_sums(torch.where(kept, 0.0, share).sum(1), GROUP_SIZE // leaf_size))
-    trust = find_trust(torch.cat(skipped_shares), torch.cat(sizes))
+    trust = find_trust(torch.cat(skipped_shares), *map(torch.cat, zip(*sizes, strict=True)))
     return Selection(torch.cat(bits), torch.cat(counts), trust, count_free_pairs(torch.cat(counts), budget))
 
 
@@ -71,9 +71,9 @@ def _sums(leaves: Tensor, count: int) -> Tensor:
     return leaves if count == 1 else leaves.unflatten(-1, (-1, count)).sum(-1)
 
 
-def _group_sizes(key: Runs, value: Runs, free: slice, leaf_size: int) -> Tensor:
-    """[heads, groups], as `compensation.Trust` measures them, from the moments of the leaves."""
+def _group_sizes(key: Runs, value: Runs, free: slice, leaf_size: int) -> tuple[Tensor, Tensor]:
+    """Each free group's variance of keys and mean square of values, summed over the channels."""
     leaves, per_group = slice(free.start // leaf_size, free.stop // leaf_size), GROUP_SIZE // leaf_size
     key_squares = variance_in_group(key, leaves, leaf_size)
     value_squares = value.variance[:, leaves] + value.mean[:, leaves].square()
-    return block_means(key_squares, per_group).sum(-1).sqrt() * block_means(value_squares, per_group).sum(-1).sqrt()
+    return block_means(key_squares, per_group).sum(-1), block_means(value_squares, per_group).sum(-1)

@@ -42,7 +42,7 @@ def attend(
     heads = query.shape[1]
     output = _new_output(query, layouts)
     scale = checked_scale(scale, query)
-    stages = route.backend.stages()
+    stages = route.backend.stages(query)
     kept: Tensor | int = 0
     total = 0
     with no_autocast(query):
@@ -65,7 +65,8 @@ def attend(
 def budgets(query: Tensor, layouts: Sequence[Layout], config: SparseConfig, route: Route) -> list[Budget]:
     """One for each sample."""
     return [
-        make_budget(layout, _query_layout(query, layout).packed_tokens, config, route.block_shape, route.unit_size) for layout in layouts
+        make_budget(layout, _query_layout(query, layout).packed_tokens, config, route.block_shape, route.unit_size)
+        for layout in layouts
     ]
 
 

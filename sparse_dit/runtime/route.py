@@ -35,13 +35,16 @@ def skips_blocks(config: SparseConfig) -> bool:
 def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
     """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
     backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
-    method = config.method or "clustered"
-    if config.method is None and not backend.has_lse:
-        method = "pooled"
-        notes = (*notes, f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none")
+    steps, method = max(sparse_steps, 1), config.method or "clustered"
+    if config.method is None and (
+        reason := backends.why_not_clustered(config.backend, backend, query, config.block_shape)
+    ):
+        method, notes = "pooled", (*notes, f"the method is pooled: {reason}")
     min_tokens = config.min_tokens
     if min_tokens is None:
-        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
+        min_tokens = backend.break_even(query, steps if method == "clustered" else None)
+    if method == "clustered" and (note := backend.stages(query).note):
+        notes = (*notes, note)
     dense_reason = backends.slower_than_dense(config.backend, backend, query)
     backend, precision_note = backends.at_precision(backend, query, config.precision)
     block_shape = config.block_shape or backend.block_shape

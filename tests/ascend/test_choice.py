@@ -18,7 +18,7 @@ QUERY = torch.zeros(1, 2, 256, 64, dtype=torch.bfloat16)
 def npu_order(card, monkeypatch):
     monkeypatch.setitem(backends.AUTO_ORDER, "cpu", backends.AUTO_ORDER["npu"])
     # A registered operator is equal to its namesake of the test before.
-    backends._failed_check.cache_clear()
+    backends._verdict.cache_clear()
     backends._announce.cache_clear()
 
 

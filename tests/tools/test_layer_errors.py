@@ -24,6 +24,9 @@ def test_a_planted_error_is_found_at_its_layer_and_step(family, monkeypatch):
     for model in (pipe.transformer, pipe.text_encoder):
         model.eval()
     request = Request(prompt="a cat", height=256, width=256, frames=9, steps=3)
-    cells = measure_layers(Runner(pipe, torch.device("cpu"), request), SparseConfig(min_tokens=0, sparsity=0.3, sink_frames=0, dense_layers=0))
+    cells = measure_layers(
+        Runner(pipe, torch.device("cpu"), request),
+        SparseConfig(min_tokens=0, sparsity=0.3, sink_frames=0, dense_layers=0),
+    )
     errors = {(cell["layer"], cell["step"]): cell["error"] for cell in cells}
     assert errors == pytest.approx({(0, 1): 0, (0, 2): 0, (1, 1): 0, (1, 2): 0.25}, abs=1e-5)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.dense import fused_attention
+from sparse_dit.backends.ascend.stages import AscendStages, TritonAscendStages, why_not_triton
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.stages import Stages
 
 
 class AscendBackend(Backend):
@@ -78,6 +80,25 @@ class AscendBackend(Backend):
         output, lse = self.launch(query, key, value, mask, block_shape, scale, causal, return_lse)
         kept = row_kept.expand(-1, -1, -1, block_shape[0]).flatten(2)[..., : query.shape[2]]
         return torch.where(kept[..., None], output, 0.0), None if lse is None else torch.where(kept, lse, -torch.inf)
+
+    def attend_selected(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        block_shape: BlockShape,
+        scale: float,
+        return_lse: bool,
+        width: int | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.launch(query, key, value, mask, block_shape, scale, False, return_lse)
+
+    def stages(self, query: Tensor) -> Stages:
+        reason = why_not_triton(self, query.device, query.dtype, query.shape[-1])
+        stages = AscendStages() if reason else TritonAscendStages()
+        stages.note = "tokens are gathered and merged by " + (f"torch: {reason}" if reason else "Triton kernels")
+        return stages
 
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if reason := runtime.misplaced(query):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_dit.core.backend import error_line
 
-CHIPS = {"A2": range(220, 226), "A3": range(250, 256), "A5": range(260, 261)}
+CHIPS = {"A2": range(220, 240), "A3": range(250, 260), "A5": range(260, 261)}
 """The SoC versions of each family: 910B, 910_93 and 950."""
 
 _import_failures: dict[str, str] = {}

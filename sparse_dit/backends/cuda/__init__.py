@@ -71,7 +71,7 @@ class TritonBackend(Backend):
             return "the 8-bit kernels need FP8, which came with compute capability 8.9 (Ada)"
         return _EIGHT_BIT
 
-    def stages(self) -> Stages:
+    def stages(self, query: Tensor) -> Stages:
         from sparse_dit.backends.cuda.stages import FusedStages
 
         return FusedStages(eight_bit=self.precision == "8bit")

@@ -9,11 +9,11 @@ from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, att
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
 from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
 from sparse_dit.backends.triton.runs import Moments, gather_runs
-from sparse_dit.core.compensation import Trust
 from sparse_dit.backends.triton.tiles import TILE, aligned
 from sparse_dit.backends.triton.units import list_units
 from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, count_blocks
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import Trust
 from sparse_dit.core.selection import Selection
 
 

@@ -14,7 +14,6 @@ from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import (
     FP8_HEADROOM,
-    GROUP,
     LN_2,
     LOG2_E,
     TILE,

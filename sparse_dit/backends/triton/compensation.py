@@ -64,6 +64,8 @@ def _sum_slopes(
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     limit = tl.load(trust.size_limit + head)
     slope = tl.zeros([HEAD_DIM, HEAD_DIM], tl.float32)
+    # If the loop might not run, ptxas would make its products wait for one another.
+    tl.assume(tl.program_id(0) < groups)
     for group in range(tl.program_id(0), groups, tl.num_programs(0)):
         index = tl.load(index_ptr + head * index_stride + group * GROUP + tl.arange(0, GROUP))
         key = tl.load(key_ptr + token_offsets(head, key_head_stride, index, key_token_stride, HEAD_DIM))
@@ -109,7 +111,9 @@ def _find_bias(
     place = head * moments_per_head + first_group + tl.minimum(group, groups - 1)
     shrink = _shrink(keys.totals, values.totals, place, tl.load(trust.size_limit + head))
     key_variance = tl.load(keys.variance + place[:, None] * HEAD_DIM + channels[None, :])
-    variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION) * (shrink * shrink)[None, :]
+    variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION)
+    limit = tl.load(trust.variance_limit + head)
+    variance *= (limit / tl.maximum(tl.load(keys.totals + place * 2), limit))[None, :]
     bounded = tl.minimum(variance, LIFT_TURN)
 
     # A group's one or two bits lie in one byte.
@@ -127,6 +131,7 @@ def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor
     """Write the slope, transposed, to `target`. The keys and values are read from the call, by their index."""
     (heads, _, head_dim), free_index = call.key.shape, key_index[:, call.budget.free_keys]
     count, warps, stages = TUNE.get("s", (SLOPE_PARTS, 8, 3))
+    count = min(count, groups.trust.weight.shape[1])
     parts = call.key.new_empty(heads, count, head_dim, head_dim, dtype=torch.float32)
     is_wide = call.key.dtype == torch.float32
     _sum_slopes[count, heads](

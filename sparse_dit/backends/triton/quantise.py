@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.runs import Moments
-from sparse_dit.backends.triton.tiles import GROUP, TILE, as_fp8, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.tiles import TILE, as_fp8, precision, token_offsets, vector_strides
 from sparse_dit.core.blocks import count_blocks
 
 FP8_MAX = tl.constexpr(448.0)
@@ -212,5 +212,7 @@ def _source(tokens: Tensor, index: Tensor) -> tuple[Tensor | int, ...]:
 @functools.cache
 def _turn(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A Hadamard matrix whose rows have scrambled signs, so that no simple pattern lands in a single channel."""
-    signs = [[(-1) ** ((row & column).bit_count() + (row * row * 157 >> 6)) for column in range(size)] for row in range(size)]
+    signs = [
+        [(-1) ** ((row & column).bit_count() + (row * row * 157 >> 6)) for column in range(size)] for row in range(size)
+    ]
     return torch.tensor(signs, dtype=dtype, device="cpu").to(device, non_blocking=True)

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from sparse_dit import backends
+from sparse_dit.api.attention import SparseAttention
 from sparse_dit.backends import verification
 from sparse_dit.backends.ascend import runtime
-from sparse_dit.config import METHODS, SparseConfig
+from sparse_dit.config import METHODS
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import BlockShape
-from sparse_dit.methods.slot import Slot
-from sparse_dit.runtime import engine
-from sparse_dit.runtime.route import resolve
+from sparse_dit.tools.kernels.runs import BRANCHES, run_layer
 from sparse_dit.tools.loading.devices import has_bfloat16
 from sparse_dit.tools.measuring.dense import fastest_dense
 from sparse_dit.tools.measuring.timing import measure
@@ -49,6 +48,11 @@ class Workload:
     dtype: torch.dtype | None = None
     block_shape: BlockShape | None = None
 
+    @property
+    def steps(self) -> int:
+        """Of the guided run that each method is timed over."""
+        return 3 if self.device.type in ("cpu", "mps") else 50
+
 
 @dataclass
 class Finding:
@@ -63,7 +67,7 @@ class Finding:
     lse_error: float | None = None
     dense_kernel: str | None = None
     latency_ms: dict[str, float] = field(default_factory=dict)
-    """Of "dense", of "kernel" (attention over given blocks), and of a whole call by each method."""
+    """Of "dense", of "kernel" (attention over given blocks), and of a mean sparse call of a run by each method."""
 
 
 @torch.no_grad()
@@ -84,7 +88,7 @@ def diagnose(workload: Workload, named: Sequence[str] = ()) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "passed": not any(finding.state in failing for finding in findings),
         "environment": record,
-        "workload": {name: getattr(workload, name) for name in ("tokens", "heads", "head_dim")}
+        "workload": {name: getattr(workload, name) for name in ("tokens", "heads", "head_dim", "steps")}
         | {"sparsity": SPARSITY},
         "auto": None if named else bench.auto_choice(),
         "backends": [asdict(finding) for finding in findings],
@@ -150,8 +154,16 @@ class _Bench:
         )
         if problem := verdict.problem or verification.verify_dense(backend, trial).problem:
             return problem
-        if not backend.has_lse:
+        has_lse = backend.has_lse and verdict.lse_problem is None
+        if verdict.lse_problem:
+            # `auto` still uses it for `pooled`, but a result that is wrong is a fault all the same.
+            if verdict.lse_error is not None:
+                return verdict.lse_problem
+            finding.reason = f"{verdict.lse_problem}, so the method is pooled"
+        elif not has_lse:
             finding.reason = "it returns no log-sum-exp, so the method is pooled"
+        if has_lse and (problem := verification.verify_stand_ins(backend, trial)):
+            return problem
 
         if dtype not in self._inputs:
             self._inputs[dtype] = [x.to(workload.device, dtype) for x in _segmented_inputs(workload)]
@@ -166,14 +178,18 @@ class _Bench:
             return None
         finding.latency_ms["kernel"] = self._time_ms(attend)
 
-        for method in METHODS if backend.has_lse else ("pooled",):
-            config = SparseConfig(sparsity=SPARSITY, method=method, block_shape=block_shape, backend=backend.name)
-            arguments = [Layout(workload.tokens)], config, resolve(query, config)
-            call = partial(engine.attend, query, key, value, *arguments, slots=[Slot()])
-            error = _method_error(call().output, query, key, value)
+        layout, inputs = Layout(workload.tokens), (query, key, value)
+        for method in METHODS if has_lse else ("pooled",):
+            settings = {"method": method, "block_shape": workload.block_shape, "backend": backend.name}
+            attention = SparseAttention(sparsity=SPARSITY, dense_layers=0, min_tokens=0, **settings)
+            steps = attention.config.sparse_steps(workload.steps)
+            run = partial(run_layer, attention, inputs, layout, steps, workload.steps, BRANCHES)
+            error = _method_error(run_layer(attention, inputs, layout, steps[:1], workload.steps, 1), *inputs)
             if not error <= _METHOD_TOLERANCE:
                 return f"its kernel is right, but a whole {method} call is off dense attention by {error:.2g}"
-            finding.latency_ms[method] = self._time_ms(call)
+            finding.reason = "; ".join(filter(None, (finding.reason, *attention.stats().notes))) or None
+            run_s = measure(run, workload.device, warmup=0, repeats=1).median_s
+            finding.latency_ms[method] = 1000 * run_s / (BRANCHES * len(steps))
         return None
 
     def _dense_time(self, dtype: torch.dtype) -> tuple[float, str]:

@@ -17,8 +17,8 @@ from sparse_dit.tools.measuring.timing import Timing, measure, peak_memory
 SAMPLE_S = 0.25
 """A GPU runs a short burst faster than it can sustain, so each sample keeps it busy this long."""
 CHECKED_QUERIES = 96
-TOLERANCE = 0.02
-"""Of each checked query's relative error. Rounding to bf16 gives about 0.004."""
+TOLERANCES = {"native": 0.02, "8bit": 0.1}
+"""Of each checked query's relative error. Rounding to bf16 gives about 0.004, and to 8 bits 0.04."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,11 @@ class Row:
     """Beyond the inputs."""
     error: float | None = None
     note: str = ""
+    precision: str = "native"
 
     @property
     def wrong(self) -> bool:
-        return self.error is not None and not self.error <= TOLERANCE
+        return self.error is not None and not self.error <= TOLERANCES[self.precision]
 
 
 class Bench:
@@ -90,6 +91,9 @@ class Bench:
     def _sample_ms(self, function: Callable[[], object], once_s: float) -> float:
         calls = min(math.ceil(SAMPLE_S / once_s), 1000)
         return 1000 * measure(function, self.device, warmup=0, repeats=1, calls=calls).median_s
+
+    def probes(self, count: int) -> Tensor:
+        return torch.linspace(0, self.shape.tokens - 1, count).long()
 
     def masked(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: BlockShape

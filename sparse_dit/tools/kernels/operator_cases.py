@@ -1,6 +1,7 @@
 """Attention over random blocks: the operator, FlexAttention beside it, and the portable back end's tile sizes."""
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -34,6 +35,7 @@ def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float)
         yield replace(base, note=f"refused: {reason}")
         return
 
+    precision = backends.at_precision(backend, bench.query, sweep.precision)[0].precision
     pairs, pinned = _block_grid(bench, block_shape)
     most = 1 - (pairs * pinned).sum().item() / pairs.sum().item()
     if sparsity > most + 1e-6:
@@ -52,8 +54,11 @@ def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float)
         return bench.timed(replace(row, error=worst_error(attend()[0, -1:], probes, expected)), attend)
 
     if "operator" in sweep.parts:
-        options = {"causal": bench.causal, "backend": backend.name}
-        yield checked(base, functools.partial(block_sparse_attention, *inputs, mask, block_shape, **options))
+        options = {"causal": bench.causal, "backend": backend.name, "precision": sweep.precision}
+        yield checked(
+            replace(base, precision=precision),
+            functools.partial(block_sparse_attention, *inputs, mask, block_shape, **options),
+        )
     if "flex" in sweep.parts:
         flex = replace(base, name="flex", implementation="FlexAttention")
         try:
@@ -65,6 +70,21 @@ def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float)
         for keys in TILE_KEYS:
             attend = functools.partial(PortableBackend(keys).attend, *inputs, mask, block_shape, scale, bench.causal)
             yield checked(replace(base, name=f"tiles of {keys} keys", implementation="torch"), _first(attend))
+
+
+def sage_rows(bench: Bench) -> Iterator[Row]:
+    """SageAttention, where it is installed. It is dense but in 8 bits, so it is shown and is not the baseline."""
+    if not bench.query.is_cuda or importlib.util.find_spec("sageattention") is None:
+        return
+    row = Row(str(bench.shape), bench.causal, "dense", "SageAttention", achieved_sparsity=0.0, precision="8bit")
+    try:
+        sage = importlib.import_module("sageattention").sageattn
+        attend = functools.partial(sage, bench.query, bench.key, bench.value, is_causal=bench.causal)
+        attend()
+    except (ImportError, AssertionError, RuntimeError, ValueError) as error:
+        yield replace(row, note=f"cannot run: {error_line(error)}")
+    else:
+        yield bench.timed(row, attend)
 
 
 def naive_row(bench: Bench) -> Row:

@@ -32,7 +32,8 @@ def table(rows: Sequence[Row]) -> str:
         for row in group:
             values = [(getattr(row, field), style) for field, style in _FIGURES.values()]
             figures = ("-" if value is None else style.format(value) for value, style in values)
-            cells.append([row.name, row.implementation, row.block_shape, *figures])
+            by = row.implementation + (", 8bit" if row.precision == "8bit" else "")
+            cells.append([row.name, by, row.block_shape, *figures])
         lines = zip(text_table(cells).splitlines(), ["", *(row.note for row in group)], strict=True)
         sections.append("\n".join(f"{line}  {note}".rstrip() for line, note in lines))
     return "\n\n".join(sections)
@@ -66,9 +67,33 @@ def save_plot(folder: Path, rows: Sequence[Row], heading: str) -> None:
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.25)
         axes.legend(fontsize=8, frameon=False, ncols=1 + len(curves) // 12)
+    _save(figure, folder / "kernels.png")
+
+
+def save_stage_plot(folder: Path, rows: Sequence[Row], heading: str) -> None:
+    """A bar for each timed stage in each of its forms, if there are any."""
+    timed = [row for row in rows if row.name.startswith("stage: ") and row.latency_ms is not None]
+    if not timed:
+        return
+    timed.sort(key=lambda row: (row.shape, row.sparsity or 0, row.block_shape, row.name))
+    figure = Figure(figsize=(9, 1 + 0.28 * len(timed)), layout="constrained")
+    figure.suptitle(heading, fontsize=9, wrap=True)
+    axes, forms = figure.add_subplot(), list(dict.fromkeys(row.implementation for row in timed))
+    labels = [
+        f"{row.shape} at {row.sparsity}, {row.name.removeprefix('stage: ')}: {row.implementation}" for row in timed
+    ]
+    colours = [f"C{forms.index(row.implementation)}" for row in timed]
+    bars = axes.barh(range(len(timed)), [row.latency_ms or 0 for row in timed], color=colours, tick_label=labels)
+    axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
+    axes.set(xlabel="Milliseconds", xscale="log")
+    axes.invert_yaxis()
+    _save(figure, folder / "stages.png")
+
+
+def _save(figure: Figure, path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=110)
-    write_atomic(folder / "kernels.png", image.getvalue())
+    write_atomic(path, image.getvalue())
 
 
 def _by_shape(rows: Sequence[Row]) -> dict[str, list[Row]]:

@@ -37,7 +37,7 @@ PRESETS = {
     "cogvideox-5b": Shape(48, (13, 30, 45), 64, text_tokens=226, text_first=True),
     "small": Shape(2, (16, 32, 32), 128),
 }
-PARTS = ("operator", "flex", "methods", "stages", "tiles")
+PARTS = ("operator", "flex", "methods", "stages", "tiles", "runs")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class Sweep:
     steps: int
     """The length of the schedule over whose sparse steps ordering is averaged."""
     repeats: int
+    precision: str
+    configs: tuple[str, ...]
+    """The named configs or files whose whole runs are timed."""
 
 
 def parse_shape(text: str) -> Shape:

@@ -76,7 +76,9 @@ def pack(weights, values, acc):
         # The columns are renumbered to be where an 8-bit operand wants them, and the values are stored to match.
         weights = weights.reshape([weights.shape[0], TILE // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4))
         weights = weights.reshape([weights.shape[0], TILE])
-        rounded = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, 4), assert_trivial=True).to(values.dtype)
+        rounded = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, 4), assert_trivial=True).to(
+            values.dtype
+        )
         moves: gl.constexpr = "mov.b32 $0, $4; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
         return gl.inline_asm_elementwise(moves, "=r,=r,=r,=r,r", [rounded], gl.int32, is_pure=True, pack=4)
     else:

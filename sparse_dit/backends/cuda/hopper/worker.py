@@ -50,7 +50,9 @@ def _per_row(values, like):
 @gluon.jit
 def _blank(query, COLUMNS: gl.constexpr):
     """An accumulator for the product of the queries with `COLUMNS` keys."""
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 256 // query.dtype.primitive_bitwidth])
+    layout: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, COLUMNS, 256 // query.dtype.primitive_bitwidth]
+    )
     return gl.zeros([HALF, COLUMNS], gl.int32 if query.dtype == gl.int8 else gl.float32, layout)
 
 
@@ -139,7 +141,11 @@ def _store(output, result, sizes, flat_head, first_query, SCATTER: gl.constexpr)
     offsets = starts[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :]
     if output.pointer.dtype.element_ty == gl.float16:
         result = gl.where(result > 65504.0, 65504.0, gl.where(result < -65504.0, -65504.0, result))
-    gl.store(output.pointer + offsets, gl.convert_layout(result.to(output.pointer.dtype.element_ty), STORED), mask=real[:, None])
+    gl.store(
+        output.pointer + offsets,
+        gl.convert_layout(result.to(output.pointer.dtype.element_ty), STORED),
+        mask=real[:, None],
+    )
 
 
 @gluon.jit

@@ -7,7 +7,8 @@ import torch
 
 from sparse_dit.tools.kernels.bench import Bench, Row
 from sparse_dit.tools.kernels.method_cases import method_rows
-from sparse_dit.tools.kernels.operator_cases import naive_row, operator_rows
+from sparse_dit.tools.kernels.operator_cases import naive_row, operator_rows, sage_rows
+from sparse_dit.tools.kernels.run_cases import run_rows
 from sparse_dit.tools.kernels.shapes import Sweep
 
 
@@ -16,6 +17,9 @@ def run_sweep(sweep: Sweep, device: torch.device, dtype: torch.dtype) -> Iterato
     for shape, causal in itertools.product(sweep.shapes, sweep.causal):
         bench = Bench(shape, causal, sweep, device, dtype)
         yield bench.dense
+        yield from sage_rows(bench)
+        if "runs" in sweep.parts and not causal:
+            yield from run_rows(bench)
         if "tiles" in sweep.parts:
             yield naive_row(bench)
         for block_shape, sparsity in itertools.product(sweep.block_shapes, sweep.sparsities):
