@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 from PIL import Image
 
 from sparse_dit import SparseAttnProcessor, SparseConfig, backends, sparse_attention
+from sparse_dit.core.blocks import UNIT_SIZE, from_bits, stretch
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
+from sparse_dit.core.packing import take
+from sparse_dit.core.selection import with_pins
 from sparse_dit.core.stages import Stages, select_pooled
 from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
 from sparse_dit.methods.clustered import current_order
+from sparse_dit.methods.selecting import make_selection
 from sparse_dit.methods.slot import Slot
 from sparse_dit.tools.measuring.baseline import intercept
 
@@ -25,23 +29,28 @@ STEP, LAYER, HEAD, BLOCK = 7, 5, 1, 128
 
 def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     layout = Layout(query.shape[1], (FRAMES, HEIGHT // PATCH, WIDTH // PATCH))
-    budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK))
+    budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK), UNIT_SIZE)
     scale = query.shape[-1] ** -0.5
     call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backends.load("torch"), scale)
-    plan = Stages().plan(call, current_order(call, Stages(), Slot()))
-    panels = {"pooled": (query, key, select_pooled(query, key, call)), "clustered": (plan.query, plan.key, plan.mask)}
+    order = current_order(call, Stages(), Slot())
+    left, right = (pins * BLOCK // UNIT_SIZE for pins in budget.border[:2])
+    units = from_bits(make_selection(call, Stages(), order).bits, layout.tokens // UNIT_SIZE - left - right)
+    panels = {
+        "pooled": (query, key, stretch(select_pooled(query, key, call), BLOCK // UNIT_SIZE)),
+        "clustered": (take(query, order.query), take(key, order.key), with_pins(units, left, right)),
+    }
 
     dense = (query @ key.mT * scale).softmax(-1) @ value
     figure = Figure(figsize=(9, 4.7), layout="constrained")
     for axes, (method, (queries, keys, mask)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         attention = (queries[0] @ keys[0].T * scale).softmax(-1)
-        mass = attention.view(budget.rows, BLOCK, budget.columns, BLOCK).sum(3).mean(1)
-        axes.imshow(mass.sqrt(), cmap="Blues", vmin=0, vmax=0.5)
-        for row, column in mask[0].nonzero().tolist():
-            axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, color="darkorange", linewidth=0.35))
+        mass = attention.view(budget.rows, BLOCK, -1, UNIT_SIZE).sum(3).mean(1)
+        shade, kept = (mass.sqrt() * 4).clamp(max=1), mask[0, ..., None].numpy()
+        colours = np.where(kept, colormaps["Oranges"](0.25 + 0.75 * shade), colormaps["Blues"](shade))
+        axes.imshow(colours, aspect="auto", interpolation="nearest")
         output = sparse_attention(query[None], key[None], value[None], layout.grid, method=method, min_tokens=0)[0]
         error = float((output - dense).norm() / dense.norm())
-        axes.set(title=f"{method}: output off by {error:.1%}", xlabel="Key block", ylabel="Query block")
+        axes.set(title=f"{method}: output off by {error:.1%}", xlabel="Keys, by 32", ylabel="Queries, by 128")
     figure.savefig(FOLDER / "blocks.png", dpi=110)
 
 

@@ -53,6 +53,11 @@ class Contract:
     backend: str
     device = "cpu"
     dtype = torch.bfloat16
+    precision = "native"
+    lse_tolerance = 2e-3
+
+    def assert_matches(self, actual, expected):
+        assert_matches(actual, expected)
 
     def refusal(self, dtype, head_dim, block_shape, causal, return_lse):
         """A pattern of the error that this back end must raise for such a call, or None if it must serve it."""
@@ -74,14 +79,18 @@ class Contract:
             refusal = self.refusal(query.dtype, query.shape[-1], block_shape, options.get("causal", False), return_lse)
             if refusal:
                 with pytest.raises(ValueError, match=refusal):
-                    block_sparse_attention(*arguments, return_lse=return_lse, backend=self.backend, **options)
+                    block_sparse_attention(
+                        *arguments, return_lse=return_lse, backend=self.backend, precision=self.precision, **options
+                    )
                 continue
-            output = block_sparse_attention(*arguments, return_lse=return_lse, backend=self.backend, **options)
+            output = block_sparse_attention(
+                *arguments, return_lse=return_lse, backend=self.backend, precision=self.precision, **options
+            )
             if return_lse:
                 output, lse = output
-                torch.testing.assert_close(lse.cpu(), expected_lse, atol=2e-3, rtol=1e-4)
+                torch.testing.assert_close(lse.cpu(), expected_lse, atol=self.lse_tolerance, rtol=1e-4)
             assert (output.dtype, output.device) == (query.dtype, query.device)
-            assert_matches(output, expected)
+            self.assert_matches(output, expected)
             assert (output.cpu()[expected_lse.isinf()] == 0).all()
 
     @pytest.mark.parametrize("block_shape", BLOCK_SHAPES, ids=str)

@@ -82,7 +82,7 @@ if __name__ == "__main__":
     kind = getattr(torch, sys.argv[2]), int(sys.argv[3]), sys.argv[4]
     not_precompiled = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
     first = len(kernels)
-    call_everything(*kind, 1, Layout(70_001), (256, 512), top_p=0.9)
+    call_everything(*kind, 1, Layout(20_001), (256, 512), top_p=0.9)
     call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
     shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
     print(

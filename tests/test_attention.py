@@ -1,6 +1,5 @@
 """`sparse_attention`, and what both methods promise of one call."""
 
-
 import pytest
 import torch
 from contract import assert_matches, masked_attention

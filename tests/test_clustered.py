@@ -1,6 +1,7 @@
 """What `clustered` adds: the order, its reuse, and the stand-ins."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scenes import clumped, error_of, local
 
-from sparse_dit import SparseConfig, sparse_attention
+from sparse_dit import SparseAttention, SparseConfig, sparse_attention
+from sparse_dit.core.blocks import from_bits
+from sparse_dit.core.compensation import lift
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import cluster_order, metric_of
+from sparse_dit.methods import clustered
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
@@ -27,13 +31,13 @@ def errors(inputs):
 
 
 def test_it_is_far_closer_to_dense_than_pooled_when_similar_tokens_are_scattered():
-    clustered, pooled = errors(clumped(4096))
-    assert clustered < 0.2 * pooled
+    ours, pooled = errors(clumped(4096))
+    assert ours < 0.2 * pooled
 
 
 def test_it_is_no_worse_than_pooled_when_attention_is_local():
-    clustered, pooled = errors(local(2048))
-    assert clustered <= pooled
+    ours, pooled = errors(local(2048))
+    assert ours <= pooled
 
 
 def test_each_head_chooses_its_order_and_keeps_its_choice():
@@ -47,10 +51,19 @@ def test_each_head_chooses_its_order_and_keeps_its_choice():
     assert slot.order.key[1].tolist() == list(range(2048))
 
 
-def test_stand_ins_are_exact_when_every_query_is_its_rows_centroid():
-    query, key, value = clumped(1500)
-    query = query[:, :, :1].expand_as(query)
+def test_stand_ins_are_exact_when_the_keys_of_each_group_are_equal():
+    query, key, value = clumped(1536)
+    key = key[:, :, ::64].repeat_interleave(64, 2)
     assert error_of(sparse_attention(query, key, value, sparsity=0.9, min_tokens=0), query, key, value) < 1e-5
+
+
+def test_the_lift_gives_a_spread_out_group_its_true_mass():
+    logits = torch.randn(20_000, 64, generator=torch.Generator().manual_seed(0))
+    for variance, tolerance in ((0.5, 0.02), (2.0, 0.1)):
+        true = ((logits * variance**0.5).logsumexp(1) - math.log(64)).mean()
+        assert lift(torch.tensor(variance), 64) == pytest.approx(true, abs=tolerance)
+    # Half the variance would give 200.
+    assert lift(torch.tensor(400.0), 64) == pytest.approx((logits * 20).logsumexp(1).mean() - math.log(64), rel=0.3)
 
 
 def test_the_first_order_term_takes_out_most_of_what_is_left():
@@ -72,12 +85,13 @@ def test_an_order_is_renewed_every_fifth_of_a_run_but_serves_four_steps(total, r
     assert renewals == renewed_at
 
 
-def test_branches_with_different_text_lengths_share_the_order():
+def test_branches_with_different_text_lengths_share_the_order_and_the_selection():
     slot = Slot()
     attend(clumped(4200), Layout(4200, (16, 16, 16), 104, ((10, 104),)), slot)
     first = slot.order
     assert attend(clumped(4300, seed=1), Layout(4300, (16, 16, 16), 204), slot).isfinite().all()
     assert slot.order is first
+    assert len(slot.selections) == 1
 
 
 def test_an_order_made_for_another_shape_is_not_reused():
@@ -86,13 +100,16 @@ def test_an_order_made_for_another_shape_is_not_reused():
     assert torch.equal(attend(inputs, Layout(1280), slot), attend(inputs, Layout(1280), Slot()))
 
 
-def test_pinned_keys_stay_in_their_blocks_and_wan_14bs_orders_fit_in_a_gigabyte():
+def test_pinned_keys_stay_in_their_blocks_and_what_wan_14b_holds_at_720p_is_under_1_5_gb():
     slot = Slot()
     attend(clumped(4096), Layout(4096, (16, 16, 16)), slot)
     assert slot.order.key[0, :256].tolist() == list(range(256))
     assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))
-    bytes_per_token = sum(side.untyped_storage().nbytes() for side in slot.order) / (2 * 4096)
-    assert 40 * 40 * 75_600 * bytes_per_token < 1e9
+    (selection,) = slot.selections.values()
+    scale = 75_600 / 4096
+    linear = sum(x.untyped_storage().nbytes() for x in (*slot.order, selection.counts, *selection.trust)) * scale
+    bits = 75_600**2 * selection.bits.nbytes / (4096 * (4096 - 384))
+    assert 40 * 40 / 2 * (linear + bits) < 1.5e9
 
 
 def test_torchs_default_device_plays_no_part():
@@ -144,3 +161,39 @@ def test_boxes_are_compact():
     for block in order.split(128):
         extents = [int(axis.max() - axis.min()) + 1 for axis in torch.unravel_index(block, (8, 16, 16))]
         assert math.prod(extents) == 128 and max(extents) <= 8
+
+
+def test_a_selection_is_held_until_the_renewal_or_a_change_of_sparsity():
+    attention, seen = SparseAttention(min_tokens=0, dense_layers=0, early_sparsity=0.4, dense_steps=2), []
+    with mock.patch.object(clustered, "make_selection", wraps=clustered.make_selection) as selecting:
+        for step in range(6):
+            attention.set_step(step, 20)
+            for branch in range(2):
+                attention(*clumped(1024, seed=step + branch), layer=0)
+                seen.append(selecting.call_count)
+    assert seen == [1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
+
+
+def flat_and_sharp():
+    query, key, value = clumped(2048, heads=4)
+    return query * torch.tensor([0.05, 0.05, 0.05, 1.0])[:, None, None], key, value
+
+
+def test_a_layers_budget_goes_to_the_head_that_needs_it_at_the_same_sparsity():
+    inputs, results = flat_and_sharp(), {}
+    for budget in ("layer", "row"):
+        config, slot = SparseConfig(sparsity=0.85, budget=budget), Slot()
+        result = engine.attend(*inputs, [Layout(2048)], config, resolve(inputs[0], config), slots=[slot])
+        (selection,) = slot.selections.values()
+        assert from_bits(selection.bits, 64).sum() * 128 * 32 == result.kept_pairs == 4 * 2048 * 2 * 128
+        results[budget] = error_of(result.output, *inputs), selection.counts.mean(1).tolist()
+    assert results["row"][1] == [2] * 4
+    assert results["layer"][1][3] > 4
+    assert results["layer"][0] < 0.7 * results["row"][0]
+
+
+def test_head_chunks_do_not_change_the_result(monkeypatch):
+    inputs = flat_and_sharp()
+    whole = sparse_attention(*inputs, min_tokens=0)
+    monkeypatch.setattr("sparse_dit.core.call.CPU_CHUNK_TOKENS", 2048)
+    torch.testing.assert_close(sparse_attention(*inputs, min_tokens=0), whole)

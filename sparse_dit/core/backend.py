@@ -44,7 +44,7 @@ class Backend(Operator):
         return f"the {self.name} back end has no 8-bit kernels"
 
     def stages(self, query: Tensor) -> Stages:
-        """The stages of a sparse call on such a query. A subclass of `Stages` may replace any of them, and keep the others."""
+        """The stages of a sparse call on such a query. A subclass of `Stages` may replace some and keep the rest."""
         return Stages()
 
 

@@ -39,7 +39,10 @@ def _exact_tokens(layout: Layout, device: torch.device) -> Tensor:
 
 
 def take(tokens: Tensor, index: Tensor) -> Tensor:
-    """`tokens[head, index[head]]` for every head, by one `index_select`: on Ascend the fastest way to move rows."""
+    """`tokens[head, index[head]]` for every head, by one `index_select`: on Ascend the fastest way to move rows.
+
+    The index may list the heads several times over.
+    """
     table, rows = _as_table(tokens, index)
     return table.index_select(0, rows.flatten()).view(*index.shape, tokens.shape[-1])
 
@@ -52,6 +55,8 @@ def _as_table(tokens: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
     head_step, token_step = tokens.stride(0) // head_dim, tokens.stride(1) // head_dim
     table = tokens.as_strided(((heads - 1) * head_step + (count - 1) * token_step + 1, head_dim), (head_dim, 1))
     starts = torch.arange(heads, device=tokens.device, dtype=index.dtype)[:, None] * head_step
+    if index.shape[0] > heads:
+        starts = starts.repeat(index.shape[0] // heads, 1)
     return table, torch.add(starts, index, alpha=token_step)
 
 

@@ -13,15 +13,17 @@ from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, s
 
 
 class Stages:
-    chunk_tokens = 1 << 18
-    """Heads x tokens that go through the stages at once."""
+    chunk_tokens = 1 << 20
+    """Heads x tokens that are ordered and scored at once."""
+    attention_chunk_tokens = 1 << 18
+    """Heads x tokens that attend at once. Ascend's operators interleave their heads, whose keys must all fit in L2."""
     note: str | None = None
     """Where a back end has several forms of them, which this is. The stats give it."""
 
     def pooled(self, call: Call) -> Tensor | int:
         """Fill `call.output` by the `pooled` method, and return the query-key pairs computed."""
         pairs: Tensor | int = 0
-        for _, part in call.head_chunks(self.chunk_tokens):
+        for _, part in call.head_chunks(self.attention_chunk_tokens):
             query = pack(part.query, part.query_layout)
             key, value = pack(part.key, part.key_layout), pack(part.value, part.key_layout)
             budget, mask = part.budget, select_pooled(query, key, part)

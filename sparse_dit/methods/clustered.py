@@ -18,8 +18,11 @@ def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) ->
     """Fill `call.output`, and return the query-key pairs computed."""
     order = current_order(call, stages, slot)
     selection = current_selection(call, stages, slot, order, sparsity)
-    for heads, part in call.head_chunks(stages.chunk_tokens):
-        stages.attend(part, order.of_heads(heads), selection.of_heads(heads))
+    for heads, part in call.head_chunks(stages.attention_chunk_tokens):
+        if part is call:
+            stages.attend(call, order, selection)
+        else:
+            stages.attend(part, order.of_heads(heads), selection.of_heads(heads))
     return len(call.query) * call.budget.pinned_pairs + selection.free_pairs
 
 

@@ -25,7 +25,8 @@ PROBES = 32
 
 def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Order, Tensor]:
     """For each head, the candidate of least error; and the bool [heads] that took the first one."""
-    chunks = call.head_chunks(stages.chunk_tokens)
+    # The candidates go through together, as so many more heads.
+    chunks = call.head_chunks(stages.chunk_tokens // 2)
     errors = [_errors(part, stages, [order.of_heads(heads) for order in candidates]) for heads, part in chunks]
     choice = torch.cat(errors, dim=1).nan_to_num(torch.inf).argmin(0)
     best = candidates[0]
@@ -46,8 +47,9 @@ def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     query = call.query.index_select(1, positions + layout.video_start)
     key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
     dense = call.backend.native().dense(query[None], key[None], value[None], call.scale)[0].float()
-    outputs = (_attend_probes(call, stages, query, order, positions) for order in candidates)
-    return torch.stack([(output - dense).square().sum((1, 2)) for output in outputs])
+    together = Order(*(torch.cat(side) for side in zip(*candidates, strict=True)))
+    outputs = _attend_probes(call, stages, query.repeat(len(candidates), 1, 1), together, positions)
+    return (outputs.unflatten(0, (len(candidates), -1)) - dense).square().sum((2, 3))
 
 
 def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, positions: Tensor) -> Tensor:

@@ -94,7 +94,8 @@ def operator(method):
 
     @functools.wraps(method)
     def call(self, query, key, *args, **kwargs):
-        self.calls.append(Recorded(method.__name__.removeprefix("old_"), query.shape[2], key.shape[2]))
+        axis = 1 if kwargs.get("input_layout") == "BSND" else 2
+        self.calls.append(Recorded(method.__name__.removeprefix("old_"), query.shape[axis], key.shape[axis]))
         with _disable_current_modes(), torch.autocast("cpu", enabled=False):
             return method(self, query, key, *args, **kwargs)
 
@@ -216,10 +217,18 @@ class Card:
         self, query, key, value, *, atten_mask=None, num_heads=1, scale=1.0, pre_tokens=INT_MAX, next_tokens=INT_MAX,
         input_layout="BSH", num_key_value_heads=0, sparse_mode=0, softmax_lse_flag=False,
     ):  # fmt: skip
-        check_tensors(query, key, value, num_heads, num_key_value_heads or num_heads, input_layout)
+        if input_layout == "BSND":
+            require(all(x.is_contiguous() for x in (query, key, value)), "the inputs must be contiguous")
+            require(num_heads * query.shape[3] < 65_535, "too wide for BSND")
+            query, key, value = (x.transpose(1, 2).contiguous() for x in (query, key, value))
+        check_tensors(
+            query, key, value, num_heads, num_key_value_heads or num_heads, input_layout.replace("BSND", "BNSD")
+        )
+        require(query.shape[3] % 16 == 0, "the head size must be a multiple of 16")
         require(atten_mask is None and sparse_mode == 0, "a tokens x tokens mask does not fit at video lengths")
         require(query.shape[3] <= 512 and num_heads <= 64 * key.shape[1], "beyond the limits of FIAS")
         output, lse = attention(query, key, value, scale)
+        output = output.transpose(1, 2).contiguous() if input_layout == "BSND" else output
         return output, lse[..., None] if softmax_lse_flag else lse.new_empty(0)
 
     @operator
@@ -230,9 +239,18 @@ class Card:
         check_tensors(query, key, value, head_num, key.shape[1], input_layout, (*HALF, torch.float32))
         require(atten_mask is None, "a tokens x tokens mask does not fit at video lengths")
         require(query.shape[3] <= 768 and keep_prob == 1, "beyond the limits of npu_fusion_attention")
-        output, lse = attention(query, key, value, scale)
-        peak = lse[..., None].repeat(1, 1, 1, 8)
-        return output, peak, torch.ones_like(peak), lse.new_empty(0), 0, 0, 0
+        if pse is None:
+            output, lse = attention(query, key, value, scale)
+        else:
+            require(pse.dtype == query.dtype and pse.is_contiguous(), "pse must be contiguous, in the query's dtype")
+            require(pse.shape == (*query.shape[:2], 1, key.shape[2]), "pse must be [batch, heads, 1, keys]")
+            require(key.shape[1] == 1, "not established")
+            # The bias is added before the scale.
+            logits = (query.float() @ key.float().mT + pse) * scale
+            output, lse = (logits.softmax(-1) @ value.float()).to(query.dtype), logits.logsumexp(-1)
+        # How the log-sum-exp is split between the maximum and the sum is the operator's own affair.
+        peak = lse[..., None].repeat(1, 1, 1, 8) - 1
+        return output, peak, torch.full_like(peak, math.e), lse.new_empty(0), 0, 0, 0
 
 
 class Pybind:

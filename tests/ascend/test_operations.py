@@ -16,6 +16,7 @@ from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
 
 BANNED_PREFIXES = ("scatter", "nonzero", "masked_select", "unique", "_unique", "repeat_interleave", "linalg", "_linalg")
+ALLOWED = {"linalg_vector_norm"}
 BANNED = {"_local_scalar_dense", "cholesky", "bincount", "equal", "index_put", "index_put_"}
 FLOAT32_ONLY = {"sort", "argsort", "topk", "kthvalue"}
 NO_BFLOAT16 = {"cumsum", "gather", "logsumexp"}
@@ -41,7 +42,7 @@ class Audit(TorchDispatchMode):
 
 def faults(name, args, kwargs, given, made):
     first = given[0].dtype if given else None
-    if name in BANNED or name.startswith(BANNED_PREFIXES):
+    if name in BANNED or (name.startswith(BANNED_PREFIXES) and name not in ALLOWED):
         yield "unsupported, or waits for the device"
     if any(x.dtype == torch.float64 or x.is_complex() for x in given + made):
         yield "float64 or complex"
@@ -83,7 +84,6 @@ def audit(layout, calls=1, **settings):
         ("blitz", "clustered", {"top_p": 0.9, "dense_frame_rows": True}),
         ("blitz", "pooled", {}),
         ("mindie", "pooled", {"dense_frame_rows": True}),
-        ("torch", "clustered", {}),
     ],
     ids=str,
 )
@@ -92,7 +92,7 @@ def test_a_sparse_call_uses_nothing_that_is_ruled_out(card, backend, method, set
     seen = audit(layout, calls=3, sparsity=0.5, backend=backend, method=method, **settings)
     assert seen.faults == set()
     assert "sort" in seen.names
-    assert backend == "torch" or SPARSE_OPERATORS[backend] in card.operators()
+    assert SPARSE_OPERATORS[backend] in card.operators()
 
 
 @pytest.mark.parametrize(

@@ -11,20 +11,28 @@ import pytest
 pytest.importorskip("triton")
 
 TESTS = Path(__file__).parents[1]
-SHARED_KB = {80: 163, 89: 99, 90: 227}
+SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype", "head_dim"),
-    [(80, "bfloat16", 128), (89, "float16", 128), (89, "float32", 128), (90, "bfloat16", 128), (90, "float16", 64)],
+    ("arch", "dtype", "head_dim", "precision"),
+    [
+        (80, "bfloat16", 128, "native"),
+        (89, "float32", 128, "native"),
+        (89, "float16", 128, "8bit"),
+        (90, "bfloat16", 128, "native"),
+        (90, "float16", 64, "8bit"),
+        (100, "bfloat16", 64, "8bit"),
+        (120, "bfloat16", 128, "8bit"),
+    ],
 )
-def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype, head_dim):
+def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype, head_dim, precision):
     path = os.pathsep.join(filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, TESTS / "offline_gpu.py", str(arch), dtype, str(head_dim)]
+    command = [sys.executable, TESTS / "offline_gpu.py", str(arch), dtype, str(head_dim), precision]
     result = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     report = json.loads(result.stdout.splitlines()[-1])
-    assert ("_hopper_attention" if arch == 90 else "flash_attention") in dict(report["shared_bytes"])
+    assert ("_hopper_attention" if arch == 90 else "_flash_attention") in dict(report["shared_bytes"])
     assert [kernel for kernel in report["shared_bytes"] if kernel[1] > SHARED_KB[arch] * 1024] == []
     assert report["not_precompiled"] == []
     assert report["compiled_later"] == 0

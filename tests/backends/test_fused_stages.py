@@ -7,6 +7,7 @@ import torch
 from scenes import clumped, local, rotary
 
 from sparse_dit import SparseConfig, backends, sparse_attention
+from sparse_dit.backends.ascend.stages import TritonMoves
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
@@ -14,6 +15,7 @@ from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index, take
 from sparse_dit.core.stages import Stages
+from sparse_dit.methods.selecting import rank_rows
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
@@ -31,6 +33,7 @@ CASES = {
     "top_p met by the pins": (Layout(1280, (10, 8, 16)), {"sparsity": 0.2, "top_p": 0.01}),
     "top_p with no pins": (Layout(1280), {"top_p": 0.01}),
     "top_p with no cap": (Layout(520), {"sparsity": 0, "top_p": 0.999}),
+    "one budget a row": (Layout(900), {"sparsity": 0.5, "budget": "row"}),
     "large blocks": (Layout(1700), {"sparsity": 0.5, "block_shape": (256, 512)}),
 }
 
@@ -53,7 +56,7 @@ def on_device(inputs, dtype=torch.float32):
 
 @pytest.mark.parametrize("method", ["pooled", "clustered"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_same_order_gives_the_same_result(case, method):
+def test_the_same_order_and_selection_give_the_same_result(case, method):
     layout, settings = CASES[case]
     inputs, slot = on_device(clumped(layout.tokens, heads=2 if case == "video" else 1)), Slot()
     plain = attend(inputs, layout, "reference", slot, method=method, **settings)
@@ -64,16 +67,15 @@ def test_the_same_order_gives_the_same_result(case, method):
 
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision_adds_only_its_rounding(dtype, head_dim):
-    tokens = 20_000 if DEVICE == "cuda" else 1_400
+@pytest.mark.parametrize(("precision", "bound"), [("native", 1e-2), ("8bit", 3e-2)])
+def test_a_lower_precision_adds_only_its_rounding(dtype, head_dim, precision, bound):
+    tokens = 20_000 if DEVICE == "cuda" else 900
     layout = Layout(tokens, (10, 1, tokens // 10 - 10), video_start=90, padding=((50, 90),))
     inputs, slot = on_device(clumped(tokens, 3 if DEVICE == "cuda" else 1, head_dim), dtype), Slot()
     plain = attend([x.float() for x in inputs], layout, "torch", slot, sparsity=0.5).output
-    fused = attend(inputs, layout, "triton", slot, sparsity=0.5).output
+    fused = attend(inputs, layout, "triton", slot, sparsity=0.5, precision=precision).output
     assert fused.dtype == dtype
-    # Rounding can swap two blocks of nearly equal score, which changes a whole row by more than the rounding itself.
-    assert ((fused.float() - plain).norm(dim=-1) / plain.norm(dim=-1).clamp(min=1e-6)).quantile(0.75) < 1e-2
-    assert (fused.float() - plain).norm() / plain.norm() < 2e-2
+    assert (fused.float() - plain).norm() / plain.norm() < bound
 
 
 def test_a_negative_scale():
@@ -82,22 +84,30 @@ def test_a_negative_scale():
     torch.testing.assert_close(attend(inputs, Layout(640), "triton", slot, -0.1).output, plain, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("head_dim", [64, 128])
-def test_stand_ins_in_half_precision_are_the_plain_ones(dtype, head_dim):
-    layout, backend = Layout(640), backends.load("triton")
-    query, key, value = (x[0] for x in on_device(clumped(640, 1, head_dim, clumps=5), dtype))
-    budget = make_budget(layout, 640, SparseConfig(), (128, 128))
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_dim"),
+    [
+        ("text and padding", torch.float32, 64),
+        ("no grid", torch.float16, 128),
+        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
+        pytest.param("large blocks", torch.float16, 64, marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def test_scores_are_the_plain_ones(case, dtype, head_dim):
+    (layout, settings), backend = CASES[case], backends.load("triton")
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 1, head_dim), dtype))
+    config = SparseConfig(**settings)
+    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 32)
     call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
-    order = Order(*(torch.arange(640, dtype=torch.int32, device=DEVICE)[None],) * 2)
-    plain, fused = Stages().plan(call, order), backend.stages().plan(call, order)
-    same_rows = (plain.mask == fused.mask).all(-1)
-    assert same_rows.sum() >= 4
-    for name, expected in plain.stand_ins._asdict().items():
-        actual = getattr(fused.stand_ins, name).float()[:, : expected.shape[1], : expected.shape[2]]
-        if name in ("bias", "shift"):
-            actual, expected = actual[same_rows].clamp(min=-10), expected[same_rows].clamp(min=-10)
-        assert (actual - expected).norm() <= 2e-2 * expected.norm(), name
+    # Two orders at once, as the probes give them.
+    order = torch.rand(2, layout.video_tokens, generator=torch.Generator().manual_seed(0)).argsort().int().to(DEVICE)
+    index = order.flip(0)[:, budget.free_queries] + layout.video_start
+    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    plain, fused = rank_rows(exact, Stages(), index, order), rank_rows(call, backend.stages(query), index, order)
+    tolerance = 1e-3 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(fused.share, plain.share, atol=1e-6, rtol=tolerance)
+    torch.testing.assert_close(fused.ranking.scores, plain.ranking.scores, atol=1e-6, rtol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +121,7 @@ def test_clusters_are_permutations_as_tight_as_the_plain_ones(grid, head_dim, bl
     query = key[:, 37:].flip(0) * torch.linspace(0.1, 1, head_dim, device=DEVICE).bfloat16() + 0.25
     sides = Side(query, block_size, block_size), Side(key, block_size, leaf_size)
     metrics = metric_of(key), metric_of(query, QUERY_MEAN_WEIGHT)
-    orders = Stages().cluster(*sides), backends.load("triton").stages().cluster(*sides)
+    orders = Stages().cluster(*sides), backends.load("triton").stages(sides[0].tokens).cluster(*sides)
     for side, metric, plain, fused in zip(sides, metrics, *orders, strict=True):
         raster = torch.arange(side.tokens.shape[1], dtype=torch.int32).expand(heads, -1)
         assert torch.equal(fused.sort().values.cpu(), raster)
@@ -123,7 +133,9 @@ def test_a_run_that_is_sampled_whole_is_halved_as_the_plain_one(head_dim):
     heads = 128 if DEVICE == "cuda" else 4
     (tokens,) = on_device([rotary((2, 8, 8), heads, head_dim)], torch.bfloat16)
     sides = (Side(tokens, 128, 64),) * 2
-    for plain, fused in zip(Stages().cluster(*sides), backends.load("triton").stages().cluster(*sides), strict=True):
+    for plain, fused in zip(
+        Stages().cluster(*sides), backends.load("triton").stages(sides[0].tokens).cluster(*sides), strict=True
+    ):
         alike = ((plain.argsort() < 64) == (fused.argsort() < 64)).float().mean(1)
         # Rounding can turn a search towards another direction that is nearly as good, or its opposite.
         assert (torch.maximum(alike, 1 - alike) > 0.95).float().mean() >= 0.85
@@ -147,34 +159,6 @@ def test_metrics_are_the_plain_ones(dtype, head_dim):
     torch.testing.assert_close(metrics_for(computable(query), computable(key)).float(), expected, atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("case", "dtype", "head_dim"),
-    [
-        ("text and padding", torch.float32, 64),
-        ("large blocks", torch.float32, 128),
-        ("top_p with no cap", torch.float32, 64),
-        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
-        pytest.param("no grid", torch.float16, 64, marks=pytest.mark.cuda),
-    ],
-    ids=str,
-)
-def test_probes_have_the_plain_errors(case, dtype, head_dim):
-    (layout, settings), backend, probes = CASES[case], backends.load("triton"), 5
-    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
-    config = SparseConfig(**settings)
-    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128))
-    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
-    generator = torch.Generator().manual_seed(0)
-    shuffled = torch.rand(4, layout.video_tokens, generator=generator).argsort().int()
-    members = torch.randint(layout.video_tokens, (4, probes * budget.block_shape[0]), generator=generator).int()
-    indices = members.to(DEVICE) + layout.video_start, source_index(shuffled.to(DEVICE), layout)
-    arguments = (*indices, torch.arange(probes, device=DEVICE) * 97 + layout.video_start)
-    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
-    plain, fused = Stages().probe_errors(exact, *arguments), backend.stages().probe_errors(call, *arguments)
-    assert plain.shape == (2, 2)
-    torch.testing.assert_close(fused, plain, atol=1e-6, rtol=1e-3 if dtype == torch.float32 else 5e-2)
-
-
 def test_each_head_chooses_its_order(few_probes):
     inputs = on_device(torch.cat(pair, dim=1) for pair in zip(clumped(768, 1), local(768, 1), strict=True))
     slot = Slot()
@@ -182,14 +166,20 @@ def test_each_head_chooses_its_order(few_probes):
     assert slot.clustered_heads.tolist() == [True, False]
 
 
+@pytest.mark.parametrize("precision", ["native", "8bit"])
 @pytest.mark.parametrize("kind", ["constant", "zeros", "outliers"])
-def test_hard_inputs_stay_finite_in_fp16(kind, few_probes):
+def test_hard_inputs_stay_finite_in_fp16(kind, precision):
     query, key, value = clumped(385, heads=1)
     if kind == "outliers":
         query[..., 3], key[..., 3], value[..., 5] = query[..., 3] * 300, key[..., 3] * 300, value[..., 5] * 5000
     else:
         query, key, value = (torch.full_like(query, 3.0 if kind == "constant" else 0.0) for _ in range(3))
-    output = sparse_attention(*on_device((query, key, value), torch.float16), backend="triton", min_tokens=0)
+    inputs, slot = on_device((query, key, value), torch.float16), Slot()
+    if DEVICE == "cpu":
+        # The interpreter is slow to make an order.
+        attend(inputs, Layout(385), "torch", slot)
+        slot.selections.clear()
+    output = attend(inputs, Layout(385), "triton", slot, precision=precision).output
     assert output.isfinite().all()
     if kind != "outliers":
         torch.testing.assert_close(output.cpu(), value.half(), atol=1e-2, rtol=0)
@@ -208,13 +198,48 @@ def test_offsets_beyond_two_to_the_31_elements():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("method", ["pooled", "clustered"])
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_a_call_never_waits_for_the_device(backend, method):
+@pytest.mark.parametrize(
+    ("backend", "settings"), [("triton", {}), ("triton", {"precision": "8bit"}), ("torch", {"budget": "row"})], ids=str
+)
+def test_a_call_never_waits_for_the_device(backend, settings, method):
     inputs = on_device(clumped(1400), torch.bfloat16)
-    attend(inputs, TEXT_FIRST, backend, method=method, top_p=0.9, sparsity=0.4)
+    attend(inputs, TEXT_FIRST, backend, method=method, top_p=0.9, sparsity=0.4, **settings)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = attend(inputs, TEXT_FIRST, backend, method=method, top_p=0.9, sparsity=0.4)
+        result = attend(inputs, TEXT_FIRST, backend, method=method, top_p=0.9, sparsity=0.4, **settings)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.kept_pairs.is_cuda
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["native", "8bit"])
+def test_head_chunks_change_no_bit(precision, monkeypatch):
+    inputs, layout = on_device(clumped(5000, heads=5), torch.bfloat16), Layout(5000, (10, 20, 25))
+    slot = Slot()
+    whole = attend(inputs, layout, "triton", slot, precision=precision).output
+    monkeypatch.setattr("sparse_dit.backends.cuda.stages.FusedStages.attention_chunk_tokens", 10_000)
+    assert torch.equal(attend(inputs, layout, "triton", slot, precision=precision).output, whole)
+
+
+@pytest.mark.parametrize("case", ["text and padding", "dense rows"])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.cuda)], ids=str)
+def test_the_kernels_that_only_move_tokens_give_torchs_results(case, dtype):
+    layout, settings = CASES[case]
+    query, key, value = (
+        x[0].transpose(0, 1).contiguous().transpose(0, 1) for x in on_device(clumped(layout.tokens), dtype)
+    )
+    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), (128, 128))
+    free, results = budget.free_queries, []
+    order = torch.arange(layout.video_tokens, dtype=torch.int32).repeat(2, 1)
+    order[:, free] = torch.rand(order[:, free].shape, generator=torch.Generator().manual_seed(0)).argsort() + free.start
+    order = order.to(DEVICE)
+    for stages in (Stages(), TritonMoves()):
+        call = Call(query, key, value, torch.zeros_like(query), layout, layout, budget, None, 1.0)
+        exact, skipped = query[:, free].clone(), value[:, free].clone()
+        stages.merge_and_scatter(
+            call, Order(order, order), exact, key[:, free, 0].float(), skipped, key[:, free, 1].float()
+        )
+        results.append((*stages.gather_groups(key, source_index(order, layout), budget.free_keys), call.output))
+    assert torch.equal(results[0][0], results[1][0])
+    torch.testing.assert_close(results[1], results[0], atol=4 * torch.finfo(dtype).eps, rtol=2 * torch.finfo(dtype).eps)

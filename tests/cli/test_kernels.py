@@ -29,7 +29,15 @@ def test_a_sweep_checks_and_times_every_part_and_writes_its_files(capsys):
     assert main([*QUICK, *parts, "--sparsity", "50%", "--attention", "both"]) == 0
     rows = results()
     names = {row["name"] for row in rows}
-    assert {"dense", "naive", "operator", "clustered", "pooled", "stage: selection", "stage: compensation"} <= names
+    assert {
+        "dense",
+        "naive",
+        "operator",
+        "clustered",
+        "pooled",
+        "stage: selection",
+        "stage: merge and scatter",
+    } <= names
     for row in rows:
         assert row["latency_ms"] and row["format_version"] == "1"
         if row["name"] in ("operator", "clustered", "pooled"):
@@ -37,6 +45,17 @@ def test_a_sweep_checks_and_times_every_part_and_writes_its_files(capsys):
             assert float(row["achieved_sparsity"]) == pytest.approx(0.5, abs=0.05)
     assert "2x1600x64 causal" in capsys.readouterr().out
     assert Image.open("outputs/kernels/kernels.png").width > 500
+    assert Image.open("outputs/kernels/stages.png").width > 500
+
+
+def test_whole_runs_of_named_configs_and_files(tmp_path):
+    (tmp_path / "mine.yaml").write_text("sparsity: 0.5\nmin_tokens: 0\n")
+    assert main([*QUICK, "--config", "mine.yaml", "default"]) == 0
+    _, mine, default = results()
+    # One of the two steps is dense, and by default so short a sequence is dense throughout.
+    assert (mine["name"], float(mine["achieved_sparsity"])) == ("run: mine.yaml", pytest.approx(0.25, abs=0.03))
+    assert (default["implementation"], float(default["achieved_sparsity"])) == ("dense", 0)
+    assert float(mine["speedup"]) > 0
 
 
 def test_all_16_block_shapes_and_a_border_that_makes_a_sparsity_impossible():

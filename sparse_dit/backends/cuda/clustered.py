@@ -1,5 +1,6 @@
 """`Stages.attend` on the GPU: gather and pool, summarise what is skipped, and attend in one kernel that scatters."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, attend_tiles, suits_hopper
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
-from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
+from sparse_dit.backends.triton.quantise import find_centres, to_fp8, to_int8
 from sparse_dit.backends.triton.runs import Moments, gather_runs
 from sparse_dit.backends.triton.tiles import TILE, aligned
 from sparse_dit.backends.triton.units import list_units
@@ -44,25 +45,35 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, tru
     value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, UNIT_SIZE)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
     rows = gather_runs(call.query, query_index, budget.block_shape[0], None, _buffer(call, budget.rows))
-    key_moments = gather_runs(call.key, key_index, GROUP_SIZE, None, _buffer(call, every_group))
-    value_moments = gather_runs(call.value, key_index, GROUP_SIZE, None, _buffer(call, every_group))
-    free, slope = FreeGroups(key_moments, value_moments, first_group, trust), _buffer(call, head_dim)
-    find_slope(call, key_index, free, slope)
+    # The slope lies behind the mean keys, so that one launch quantises both.
+    key_summaries, value_summaries = call.key.new_empty(2, heads, every_group + head_dim, head_dim).unbind()
+    key_moments = gather_runs(call.key, key_index, GROUP_SIZE, None, key_summaries[:, :every_group])
+    value_moments = gather_runs(call.value, key_index, GROUP_SIZE, None, value_summaries[:, :every_group])
+    free = FreeGroups(key_moments, value_moments, first_group, trust)
+    find_slope(call, key_index, free, key_summaries[:, every_group:])
 
     centres, interleaved = find_centres(key_moments, value_moments), suits_hopper(call.value)
     query_scales = centres.key.new_empty(heads, queries)
     key_scales = centres.key.new_empty(heads, key.shape[1] // UNIT_SIZE)
-    numbers = in_order(heads, max(every_group, head_dim), call.key.device)
-    free_index = numbers[:, first_group : first_group + trust.weight.shape[1]]
+    with_slope, without = _summary_rows(heads, first_group, trust.weight.shape[1], every_group, head_dim, key.device)
     to_int8(call.query, query_index, centres, 0, query, query_scales)
     to_int8(call.key, key_index, centres, keys // size, key, key_scales)
-    to_int8(key_moments.mean, free_index, centres, groups // size, key, key_scales, keys // size)
-    to_int8(slope, numbers[:, :head_dim], centres, 0, key, key_scales, (keys + groups) // size)
+    to_int8(key_summaries, with_slope, centres, groups // size, key, key_scales, keys // size)
     to_fp8(call.value, key_index, centres, value, interleaved)
-    to_fp8(value_moments.mean, free_index, centres, value, interleaved, keys // size)
+    to_fp8(value_summaries, without, centres, value, interleaved, keys // size)
     scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
     operands = Operands(query[None], key[None], value[None], query_index.shape[1], key_index.shape[1], scales)
     return Gathered(operands, rows, free)
+
+
+@functools.lru_cache(maxsize=16)
+def _summary_rows(
+    heads: int, first: int, groups: int, slope_row: int, head_dim: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Indices of the free groups' means, padded to whole tiles: with the slope's rows behind them, and without."""
+    means = torch.arange(count_blocks(groups, TILE.value) * TILE.value, device=device).clamp(max=groups - 1) + first
+    rows = torch.cat([means, torch.arange(slope_row, slope_row + head_dim, device=device)]).int().expand(heads, -1)
+    return rows, rows[:, :-head_dim]
 
 
 def _padded_counts(*tables: Tensor) -> list[int]:
@@ -70,7 +81,7 @@ def _padded_counts(*tables: Tensor) -> list[int]:
 
 
 def _buffer(call: Call, rows: int, dtype: torch.dtype | None = None) -> Tensor:
-    return call.key.new_empty(len(call.key), rows, call.key.shape[2], dtype=dtype)
+    return call.key.new_empty(call.key.shape[0], rows, call.key.shape[2], dtype=dtype)
 
 
 def attend(call: Call, query_index: Tensor, key_index: Tensor, selection: Selection, eight_bit: bool) -> None:

@@ -25,7 +25,7 @@ from sparse_dit.backends.triton.tiles import (
 )
 from sparse_dit.core.blocks import count_blocks
 
-TUNE = {}
+TUNE: dict[str, int] = {}
 _UNDO_HEADROOM = tl.constexpr(2**-FP8_HEADROOM.value)
 
 

@@ -22,7 +22,7 @@ from sparse_dit.core.stages import Stages
 
 
 class FusedStages(Stages):
-    chunk_tokens = 1 << 20
+    attention_chunk_tokens = 1 << 20
 
     def __init__(self, eight_bit: bool) -> None:
         self.eight_bit = eight_bit

@@ -18,9 +18,8 @@ from sparse_dit.core.call import Call
 
 ABSENT = tl.constexpr(plain.ABSENT)
 LIFT_TURN = tl.constexpr(2 * math.log(GROUP.value))
-SLOPE_PARTS = 32
+SLOPE_PARTS = 22
 """Stretches of the keys that run side by side. Fixed, so that a head's result does not depend on how many there are."""
-TUNE = {}
 
 
 class FreeGroups(NamedTuple):
@@ -130,8 +129,7 @@ def _find_bias(
 def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor) -> None:
     """Write the slope, transposed, to `target`. The keys and values are read from the call, by their index."""
     (heads, _, head_dim), free_index = call.key.shape, key_index[:, call.budget.free_keys]
-    count, warps, stages = TUNE.get("s", (SLOPE_PARTS, 8, 3))
-    count = min(count, groups.trust.weight.shape[1])
+    count = min(SLOPE_PARTS, groups.trust.weight.shape[1])
     parts = call.key.new_empty(heads, count, head_dim, head_dim, dtype=torch.float32)
     is_wide = call.key.dtype == torch.float32
     _sum_slopes[count, heads](
@@ -149,8 +147,8 @@ def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor
         # Weighted differences can be too large or too small for fp16, and the interpreter has no bf16.
         OPERAND=tl.float32 if is_wide or interpreting() else tl.bfloat16,
         PRECISION=precision(call.key.dtype),
-        num_warps=warps,
-        num_stages=1 if is_wide else stages,
+        num_warps=8 if is_wide else 4,
+        num_stages=1 if is_wide else 3,
     )
     slope = parts.sum(1).mT
     target.copy_(slope.clamp_(-65504, 65504) if target.dtype == torch.float16 else slope)

@@ -20,7 +20,7 @@ from sparse_dit.backends.triton.tiles import TILE, as_fp8, precision, token_offs
 from sparse_dit.core.blocks import count_blocks
 
 FP8_MAX = tl.constexpr(448.0)
-TUNE = {}
+TOKENS_PER_PROGRAM = 1024
 
 
 class Centres(NamedTuple):
@@ -32,16 +32,17 @@ class Centres(NamedTuple):
 
 
 @triton.jit
-def _centre(moments, head, groups, channels, HEAD_DIM: tl.constexpr):
-    """The mean, held back so far that taking it away makes no group much larger. Also how far a token can be from it."""
+def _centre(moments, mean_stride, head, groups, channels, HEAD_DIM: tl.constexpr):
+    """The mean, held back so that taking it away makes no group much larger; and how far a token can be from it."""
     STEP: tl.constexpr = 256
     total = tl.zeros([STEP, channels.shape[0]], tl.float32)
     lowest, least = total + float("inf"), total + float("inf")
     highest, greatest = -lowest, -least
     for first in range(0, groups, STEP):
         group = first + tl.arange(0, STEP)
-        places = (head * groups + tl.minimum(group, groups - 1))[:, None] * HEAD_DIM + channels[None, :]
-        mean, deviation = tl.load(moments.mean + places).to(tl.float32), tl.sqrt(tl.load(moments.variance + places))
+        places = tl.minimum(group, groups - 1)[:, None] * HEAD_DIM + channels[None, :]
+        mean = tl.load(moments.mean + head * mean_stride * 8 + places).to(tl.float32)
+        deviation = tl.sqrt(tl.load(moments.variance + head * groups * HEAD_DIM + places))
         total += tl.where((group < groups)[:, None], mean, 0.0)
         reach = tl.abs(mean) + 1.5 * deviation
         highest, lowest = tl.maximum(highest, mean - reach), tl.minimum(lowest, mean + reach)
@@ -53,10 +54,12 @@ def _centre(moments, head, groups, channels, HEAD_DIM: tl.constexpr):
 
 
 @kernel
-def _find_centres(keys, values, groups: tl.int32, centres, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr):
+def _find_centres(
+    keys, values, mean_stride: tl.int64, groups: tl.int32, centres, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr
+):
     head, channels = tl.program_id(1).to(tl.int64), tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    key, _ = _centre(keys, head, groups, channels, HEAD_DIM)
-    value, largest = _centre(values, head, groups, channels, HEAD_DIM)
+    key, _ = _centre(keys, mean_stride, head, groups, channels, HEAD_DIM)
+    value, largest = _centre(values, mean_stride, head, groups, channels, HEAD_DIM)
     tl.store(centres.key + head * HEAD_DIM + channels, key)
     tl.store(centres.value + head * HEAD_DIM + channels, value)
     tl.store(centres.value_scale + head * HEAD_DIM + channels, tl.maximum(largest / FP8_MAX, 1e-30))
@@ -138,10 +141,12 @@ def _to_fp8(
 
 
 def find_centres(keys: Moments, values: Moments) -> Centres:
-    """From the contiguous moments of every group."""
+    """From the moments of every group. The means of both have the same strides."""
     heads, groups, head_dim = keys.mean.shape
     centres = Centres(*keys.variance.new_empty(3, heads, head_dim))
-    _find_centres[head_dim // 16, heads](keys, values, groups, centres, HEAD_DIM=head_dim, CHANNELS=16, num_warps=8)
+    _find_centres[head_dim // 16, heads](
+        keys, values, keys.mean.stride(0) // 8, groups, centres, HEAD_DIM=head_dim, CHANNELS=16, num_warps=8
+    )
     return centres
 
 
@@ -159,9 +164,8 @@ def to_int8(
     Tokens are [heads, tokens, head_dim], and `index` lists those to take.
     """
     run = target.shape[1] // scales.shape[1]
-    step, per_program, stages = TUNE.get("i", (64, 1024, 3))
-    step = max(step, run)
-    _to_int8[count_blocks(index.shape[1], per_program), len(tokens)](
+    step = max(64, run)
+    _to_int8[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
         *_source(tokens, index),
         turn_ptr=_turn(tokens.shape[2], tokens.dtype, tokens.device),
         centre_ptr=centres.key,
@@ -175,7 +179,7 @@ def to_int8(
         STEP=step,
         PRECISION=precision(tokens.dtype),
         num_warps=step // 16,
-        num_stages=stages if step == 64 else 2,
+        num_stages=3 if step == 64 else 2,
     )
 
 
@@ -186,7 +190,7 @@ def to_fp8(
 
     Hopper wants each 16 tokens `interleaved`, as 0 1 8 9 2 3 10 11 and so on: see `hopper.softmax.pack`.
     """
-    _to_fp8[count_blocks(index.shape[1], TILE.value), len(tokens)](
+    _to_fp8[count_blocks(index.shape[1], TILE.value), tokens.shape[0]](
         *_source(tokens, index),
         centres=centres,
         target_ptr=target,

@@ -25,6 +25,7 @@ def _gather_runs(
     tokens_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
+    source_heads: tl.int32,
     index_ptr,
     index_stride: tl.int64,
     count: tl.int32,
@@ -41,18 +42,18 @@ def _gather_runs(
     HEAD_DIM: tl.constexpr,
 ):
     run, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
-    first = run * run_size
+    source, first = head % source_heads, run * run_size
     index_ptr += head * index_stride
     # Moments about one of the run's own tokens do not cancel, however far the run lies from zero.
     origin_index = tl.load(index_ptr + tl.minimum(first + tl.arange(0, 1), count - 1))
-    origin = tl.load(tokens_ptr + token_offsets(head, head_stride, origin_index, token_stride, HEAD_DIM))
+    origin = tl.load(tokens_ptr + token_offsets(source, head_stride, origin_index, token_stride, HEAD_DIM))
     origin = origin.to(tl.float32)
     total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
     for start in range(first, tl.minimum(first + run_size, padded_count), UNIT):
         positions = start + tl.arange(0, UNIT)
         # Past the end the origin is read again, which adds nothing to the moments.
         index = tl.load(index_ptr + tl.where(positions < count, positions, tl.minimum(first, count - 1)))
-        tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
+        tokens = tl.load(tokens_ptr + token_offsets(source, head_stride, index, token_stride, HEAD_DIM))
         if ordered_ptr is not None:
             offsets = token_offsets(head, ordered_stride, positions, HEAD_DIM // 8, HEAD_DIM)
             tl.store(ordered_ptr + offsets, tokens, mask=(positions < padded_count)[:, None])
@@ -77,13 +78,15 @@ def gather_runs(
     """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the run `first_run` on.
 
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
+    The index may list the heads several times over.
     """
     padded_count = index.shape[1] if ordered is None else ordered.shape[1]
     variance = mean.new_empty(mean.shape, dtype=torch.float32)
     totals = variance.new_empty(*mean.shape[:2], 2)
-    _gather_runs[max(count_blocks(padded_count, run_size), first_run + mean.shape[1]), len(tokens)](
+    _gather_runs[max(count_blocks(padded_count, run_size), first_run + mean.shape[1]), index.shape[0]](
         tokens,
         *vector_strides(tokens),
+        source_heads=tokens.shape[0],
         index_ptr=index,
         index_stride=index.stride(0),
         count=index.shape[1],

@@ -180,7 +180,7 @@ class _Bench:
 
         layout, inputs = Layout(workload.tokens), (query, key, value)
         for method in METHODS if has_lse else ("pooled",):
-            settings = {"method": method, "block_shape": workload.block_shape, "backend": backend.name}
+            settings: dict[str, Any] = {"method": method, "block_shape": workload.block_shape, "backend": backend.name}
             attention = SparseAttention(sparsity=SPARSITY, dense_layers=0, min_tokens=0, **settings)
             steps = attention.config.sparse_steps(workload.steps)
             run = partial(run_layer, attention, inputs, layout, steps, workload.steps, BRANCHES)

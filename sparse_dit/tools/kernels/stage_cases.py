@@ -1,7 +1,7 @@
 """`clustered` stage by stage, in each form that the device has."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -27,7 +27,7 @@ def stage_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[R
         current_order(call, stages, slot)
 
     def attend() -> None:
-        for heads, part in call.head_chunks(stages.chunk_tokens):
+        for heads, part in call.head_chunks(stages.attention_chunk_tokens):
             stages.attend(part, order.of_heads(heads), selection.of_heads(heads))
 
     functions = {
@@ -57,7 +57,7 @@ def move_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[Ro
         )
         exact, skipped = query[:, free].contiguous(), call.value[:, free].contiguous()
         lse = torch.zeros(exact.shape[:2], device=exact.device)
-        functions = {
+        functions: dict[str, Callable[[], object]] = {
             "gather and pool": functools.partial(moves.gather_groups, call.key, index, call.budget.free_keys),
             "merge and scatter": functools.partial(moves.merge_and_scatter, call, order, exact, lse, skipped, lse),
         }
