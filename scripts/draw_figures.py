@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from sparse_dit import SparseAttnProcessor, SparseConfig, backends, sparse_attention
-from sparse_dit.core.blocks import UNIT_SIZE, from_bits, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, from_bits, stretch
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
@@ -29,28 +29,28 @@ STEP, LAYER, HEAD, BLOCK = 7, 5, 1, 128
 
 def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
     layout = Layout(query.shape[1], (FRAMES, HEIGHT // PATCH, WIDTH // PATCH))
-    budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK), UNIT_SIZE)
+    budget = make_budget(layout, layout.tokens, SparseConfig(), (BLOCK, BLOCK), GROUP_SIZE)
     scale = query.shape[-1] ** -0.5
     call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backends.load("torch"), scale)
     order = current_order(call, Stages(), Slot())
-    left, right = (pins * BLOCK // UNIT_SIZE for pins in budget.border[:2])
-    units = from_bits(make_selection(call, Stages(), order).bits, layout.tokens // UNIT_SIZE - left - right)
+    left, right = (pins * BLOCK // GROUP_SIZE for pins in budget.border[:2])
+    groups = from_bits(make_selection(call, Stages(), order).bits, layout.tokens // GROUP_SIZE - left - right)
     panels = {
-        "pooled": (query, key, stretch(select_pooled(query, key, call), BLOCK // UNIT_SIZE)),
-        "clustered": (take(query, order.query), take(key, order.key), with_pins(units, left, right)),
+        "pooled": (query, key, stretch(select_pooled(query, key, call), BLOCK // GROUP_SIZE)),
+        "clustered": (take(query, order.query), take(key, order.key), with_pins(groups, left, right)),
     }
 
     dense = (query @ key.mT * scale).softmax(-1) @ value
     figure = Figure(figsize=(9, 4.7), layout="constrained")
     for axes, (method, (queries, keys, mask)) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         attention = (queries[0] @ keys[0].T * scale).softmax(-1)
-        mass = attention.view(budget.rows, BLOCK, -1, UNIT_SIZE).sum(3).mean(1)
+        mass = attention.view(budget.rows, BLOCK, -1, GROUP_SIZE).sum(3).mean(1)
         shade, kept = (mass.sqrt() * 4).clamp(max=1), mask[0, ..., None].numpy()
         colours = np.where(kept, colormaps["Oranges"](0.25 + 0.75 * shade), colormaps["Blues"](shade))
         axes.imshow(colours, aspect="auto", interpolation="nearest")
         output = sparse_attention(query[None], key[None], value[None], layout.grid, method=method, min_tokens=0)[0]
         error = float((output - dense).norm() / dense.norm())
-        axes.set(title=f"{method}: output off by {error:.1%}", xlabel="Keys, by 32", ylabel="Queries, by 128")
+        axes.set(title=f"{method}: output off by {error:.1%}", xlabel="Keys, by 64", ylabel="Queries, by 128")
     figure.savefig(FOLDER / "blocks.png", dpi=110)
 
 

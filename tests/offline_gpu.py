@@ -56,7 +56,7 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
     backend, note = backends.at_precision(backends.load("triton"), tokens[None], precision)
     assert note is None
     stages = backend.stages(tokens)
-    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape, 32)
+    budget = make_budget(layout, layout.packed_tokens, SparseConfig(**settings), block_shape, 64)
     call = Call(tokens, tokens, tokens, tokens.clone(), layout, layout, budget, backend, 0.1)
     late = []
 
@@ -65,7 +65,7 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
             late.append(fn.name)
 
     triton.knobs.runtime.jit_cache_hook = note_if_late
-    stages.cluster(Side(tokens, block_shape[0], 64), Side(tokens, block_shape[1], 32))
+    stages.cluster(Side(tokens, block_shape[0], 64), Side(tokens, block_shape[1], 64))
     order = Order(*[torch.arange(layout.video_tokens, dtype=torch.int32).repeat(heads + 1, 1)[1:]] * 2)
     stages.attend(call, order, make_selection(call, stages, order))
     if precision == "8bit":

@@ -60,10 +60,12 @@ def test_stand_ins_are_exact_when_the_keys_of_each_group_are_equal():
 def test_the_lift_gives_a_spread_out_group_its_true_mass():
     logits = torch.randn(20_000, 64, generator=torch.Generator().manual_seed(0))
     for variance, tolerance in ((0.5, 0.02), (2.0, 0.1)):
-        true = ((logits * variance**0.5).logsumexp(1) - math.log(64)).mean()
-        assert lift(torch.tensor(variance), 64) == pytest.approx(true, abs=tolerance)
+        true = ((logits * variance**0.5).logsumexp(1) - math.log(64)).mean().item()
+        assert lift(torch.tensor(variance)).item() == pytest.approx(true, abs=tolerance)
     # Half the variance would give 200.
-    assert lift(torch.tensor(400.0), 64) == pytest.approx((logits * 20).logsumexp(1).mean() - math.log(64), rel=0.3)
+    assert lift(torch.tensor(400.0)).item() == pytest.approx(
+        (logits * 20).logsumexp(1).mean().item() - math.log(64), rel=0.3
+    )
 
 
 def test_the_first_order_term_takes_out_most_of_what_is_left():
@@ -185,7 +187,7 @@ def test_a_layers_budget_goes_to_the_head_that_needs_it_at_the_same_sparsity():
         config, slot = SparseConfig(sparsity=0.85, budget=budget), Slot()
         result = engine.attend(*inputs, [Layout(2048)], config, resolve(inputs[0], config), slots=[slot])
         (selection,) = slot.selections.values()
-        assert from_bits(selection.bits, 64).sum() * 128 * 32 == result.kept_pairs == 4 * 2048 * 2 * 128
+        assert from_bits(selection.bits, 32).sum() * 128 * 64 == result.kept_pairs == 4 * 2048 * 2 * 128
         results[budget] = error_of(result.output, *inputs), selection.counts.mean(1).tolist()
     assert results["row"][1] == [2] * 4
     assert results["layer"][1][3] > 4

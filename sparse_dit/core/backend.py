@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparse_dit.core.blocks import UNIT_SIZE
+from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.operator import BlockShape, Operator
 from sparse_dit.core.stages import Stages
 
@@ -13,7 +13,7 @@ class Backend(Operator):
     name: str
     block_shape: BlockShape = (128, 128)
     """The (query, key) block sizes it is fastest at."""
-    unit_size: int | None = UNIT_SIZE
+    unit_size: int | None = GROUP_SIZE
     """The fewest keys that `clustered` can choose on it, or None if it takes whole blocks only."""
     min_tokens: int = 0
     has_lse: bool = True

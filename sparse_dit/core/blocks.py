@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 GROUP_SIZE = 64
-"""Under `clustered`, this many keys share a stand-in, and this many queries are scored together."""
-UNIT_SIZE = 32
-"""Under `clustered`, keys are chosen this many at a time, where the back end can."""
+"""Under `clustered`, this many keys share a stand-in, and are chosen together where the back end can."""
 UINT16_PADDING = 65535
 _INDEX_TYPES = (torch.uint16, torch.int8, torch.int16, torch.int32, torch.int64)
 

@@ -35,9 +35,8 @@ class Budget:
         return self.unit_size or self.block_shape[1]
 
     @property
-    def leaf_size(self) -> int:
-        """Keys are ordered and scored down to runs of this many."""
-        return min(self.unit, GROUP_SIZE)
+    def free_groups(self) -> slice:
+        return slice(self.free_keys.start // GROUP_SIZE, self.free_keys.stop // GROUP_SIZE)
 
     @property
     def rows(self) -> int:

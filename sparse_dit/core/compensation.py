@@ -2,7 +2,7 @@
 
 Take a group's keys and values as jointly normal. Its part in a query's softmax then has a closed form:
 
-- it enters as its mean key and mean value, with the *bias* of its skipped keys' count, and the *lift* that the spread
+- it enters as its mean key and mean value, with a *bias*: the log of its keys' count, and the *lift* that the spread
   of their logits adds to their mean weight;
 - its values lean towards the keys that the query favours, by their covariance with the keys. The *slope* is that
   covariance, averaged over a head's groups.
@@ -22,8 +22,8 @@ from sparse_dit.core.runs import chunk_rows, for_estimates
 
 ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
-OUTLIER_VARIANCE, OUTLIER_SIZE = 2, 4
-"""A group this many times beyond nine in ten of its head's groups holds an outlier, and is far from normal."""
+OUTLIER_KEYS, OUTLIER_VALUES = 2, 16
+"""A group holds an outlier if its keys' variance, or values' mean square, is so many times the 90th percentile."""
 
 
 class Groups(NamedTuple):
@@ -38,13 +38,10 @@ class Trust(NamedTuple):
 
     weight: Tensor
     """[heads, groups]: its weight in the slope, which is its share of all that the head's stand-ins carry."""
-    variance_limit: Tensor
-    """[heads, 1]: the most variance of keys, summed over the channels, that counts towards a lift."""
-    size_limit: Tensor
-    """[heads, 1]: a larger group counts for less, in the slope and in the softmax.
-
-    A group's size is the root mean square length of its keys about their mean, times that of its values.
-    """
+    key_limit: Tensor
+    """[heads, 1]: a group whose keys' variance exceeds this counts for less in the lift and in the slope."""
+    value_limit: Tensor
+    """[heads, 1]: one whose values' mean square exceeds this counts for less in the softmax and in the slope."""
 
 
 class StandIns(NamedTuple):
@@ -55,7 +52,7 @@ class StandIns(NamedTuple):
     value: Tensor
     """[heads, groups, head_dim]"""
     bias: Tensor
-    """Float32 [heads, rows, groups]: added to the stand-ins' logits; ABSENT where the whole group is kept."""
+    """Float32 [heads, rows, groups]: added to the stand-ins' logits; ABSENT where the group is kept."""
     slope: Tensor
     """[heads, head_dim, head_dim]: `query @ slope`, the query unscaled, is added to the stand-ins' output."""
     row_size: int
@@ -71,24 +68,23 @@ def outlier_limit(sizes: Tensor, times: float) -> Tensor:
     return (sizes.sort(1).values[:, place : place + 1] * times).clamp(min=1e-30)
 
 
-def limited(variance: Tensor, limit: Tensor) -> Tensor:
-    """[heads, groups, head_dim], scaled down where its sum over the channels exceeds the limit."""
-    return variance * (limit / variance.sum(-1)).clamp(max=1)[..., None]
+def within(sizes: Tensor, limit: Tensor) -> Tensor:
+    """The factor, at most 1, that brings each size within the limit."""
+    return (limit / sizes).clamp(min=1e-30, max=1)
 
 
 def find_trust(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> Trust:
     """From each group's figures, all [heads, groups]. Variances and squares are summed over the channels."""
     weight = (skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)).nan_to_num()
-    size = key_variance.sqrt() * value_squares.sqrt()
-    return Trust(weight, outlier_limit(key_variance, OUTLIER_VARIANCE), outlier_limit(size, OUTLIER_SIZE))
+    return Trust(weight, outlier_limit(key_variance, OUTLIER_KEYS), outlier_limit(value_squares, OUTLIER_VALUES))
 
 
-def lift(variance: Tensor, count: int) -> Tensor:
-    """How far the log of the mean weight of `count` normal logits lies above their mean. Overwrites `variance`.
+def lift(variance: Tensor) -> Tensor:
+    """How far the log of the mean weight of a group's normal logits lies above their mean. Overwrites `variance`.
 
     That is half their variance, until the largest alone carries the sum. From there it grows as their deviation.
     """
-    bounded = variance.clamp(max=2 * math.log(count))
+    bounded = variance.clamp(max=2 * math.log(GROUP_SIZE))
     return variance.mul_(bounded).sqrt_().sub_(bounded, alpha=0.5)
 
 
@@ -98,29 +94,23 @@ def logit_variance(query_squares: Tensor, key_variance: Tensor, scale: float, dt
 
 
 def summarise(
-    query: Tensor, key: Groups, value: Groups, skipped: Tensor, trust: Trust, row_size: int, scale: float
+    query: Tensor, key: Groups, value: Groups, kept: Tensor, trust: Trust, row_size: int, scale: float
 ) -> StandIns:
-    """`skipped` is float32 [heads, rows, groups]: how many of each group's keys each row skips."""
+    """`kept` is bool [heads, rows, groups]."""
     keys, values = (for_estimates(each.tokens).unflatten(1, (-1, GROUP_SIZE)) for each in (key, value))
     residual = keys - key.mean[:, :, None].to(keys.dtype)
     key_variance = _sum_of_squares(residual, 2) / GROUP_SIZE
-    size = key_variance.sum(-1).sqrt() * (_sum_of_squares(values.flatten(2), 2) / GROUP_SIZE).sqrt()
-    shrink = (trust.size_limit / size).clamp(min=1e-30, max=1)
+    key_factor = within(key_variance.sum(-1), trust.key_limit)
+    value_factor = within(_sum_of_squares(values.flatten(2), 2) / GROUP_SIZE, trust.value_limit)
 
-    residual *= (trust.weight * shrink * (scale / GROUP_SIZE))[..., None, None].to(keys.dtype)
+    residual *= (trust.weight * key_factor * value_factor * (scale / GROUP_SIZE))[..., None, None].to(keys.dtype)
     slope = residual.flatten(1, 2).mT @ values.flatten(1, 2)
 
     row_lengths = block_lengths(query.shape[1], row_size, query.device)[:, None]
     query_squares = _sum_of_squares(split_blocks(for_estimates(query), row_size), 2) / row_lengths
-    variance = logit_variance(query_squares, limited(key_variance, trust.variance_limit), scale, keys.dtype)
-    bias = lift(variance, GROUP_SIZE).add_((skipped * shrink[:, None]).log_()).clamp_(min=ABSENT)
-    return StandIns(key.mean, value.mean, bias, slope, row_size)
-
-
-def count_skipped(kept: Tensor, leaf_size: int) -> Tensor:
-    """From the bool [heads, rows, leaves] that are kept."""
-    skipped = torch.where(kept, 0.0, float(leaf_size))
-    return skipped if leaf_size == GROUP_SIZE else skipped.unflatten(-1, (-1, GROUP_SIZE // leaf_size)).sum(-1)
+    variance = logit_variance(query_squares, key_variance * key_factor[..., None], scale, keys.dtype)
+    bias = lift(variance).add_((GROUP_SIZE * value_factor.sqrt()).log()[:, None])
+    return StandIns(key.mean, value.mean, bias.masked_fill_(kept, ABSENT), slope, row_size)
 
 
 def _sum_of_squares(tokens: Tensor, dim: int) -> Tensor:

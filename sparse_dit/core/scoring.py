@@ -1,7 +1,7 @@
 """How wrong a row's output would be if a stand-in took the place of some keys.
 
-Keys are scored in *leaves*, the smallest runs of their order. To second order a stand-in's squared error is the share
-of the attention that it carries, times the variance of the logits that it evens out, times that of its values.
+To second order a stand-in's squared error is the share of the attention that it carries, times the variance of the
+logits that it evens out, times that of its values.
 """
 
 from collections.abc import Callable
@@ -10,19 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import OUTLIER_VARIANCE, lift, limited, logit_variance, outlier_limit
+from sparse_dit.core.compensation import OUTLIER_KEYS, lift, logit_variance, outlier_limit, within
 from sparse_dit.core.runs import Runs, chunk_rows, for_estimates
 
 LEAST_SHARE = 0.003
-"""Of an even share. An outlier can drag its leaf's mean key out of sight, and it is then that a stand-in does harm."""
+"""Of an even share. An outlier can drag its group's mean key out of sight, and it is then that a stand-in does harm."""
 
 
 class OwnKeys(NamedTuple):
     """Each query's own key, the one at its place in the video. Both are float32 [heads, queries]."""
 
-    leaf: Tensor
+    group: Tensor
     """-1 where a query has no key of its own."""
     logit: Tensor
 
@@ -31,60 +31,52 @@ MeanShares = Callable[[Tensor, Tensor, Tensor, OwnKeys, float], Tensor]
 
 
 class Scores(NamedTuple):
-    """Both are float32 [heads, rows, free leaves]."""
+    """Both are float32 [heads, rows, free groups]."""
 
     error: Tensor
     share: Tensor
-    """Of the row's attention. What the free leaves lack of 1 goes to the pinned keys."""
+    """Of the row's attention. What the free groups lack of 1 goes to the pinned keys."""
 
 
 def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, find_shares: MeanShares) -> Scores:
-    """`query` holds whole rows in runs of GROUP_SIZE, but for a ragged last one. Keys and values are in leaves."""
-    budget, scale, leaf_size = call.budget, call.scale, call.budget.leaf_size
-    free = slice(budget.free_keys.start // leaf_size, budget.free_keys.stop // leaf_size)
+    """All three are in runs of GROUP_SIZE. `query` holds whole rows, but for a ragged last one."""
+    budget, scale, free = call.budget, call.scale, call.budget.free_groups
     dtype, query_squares = for_estimates(query.tokens[:, :0]).dtype, query.variance + query.mean.square()
-    lifts = lift(logit_variance(query_squares, without_outliers(key.variance), scale, dtype), leaf_size)
-    lifts += block_lengths(budget.key_tokens, leaf_size, lifts.device).log()
+    lifts = lift(logit_variance(query_squares, without_outliers(key.variance), scale, dtype))
+    lifts += block_lengths(budget.key_tokens, GROUP_SIZE, lifts.device).log()
     # Softmax ignores what all keys have in common, and half precision keeps more digits without it.
     centre = key.mean.mean(1, keepdim=True)
     centre_logit = for_estimates(query.tokens) @ (centre * scale).to(dtype).mT
-    own = OwnKeys(own.leaf, own.logit - centre_logit[..., 0])
+    own = OwnKeys(own.group, own.logit - centre_logit[..., 0])
     share = find_shares(query.tokens, key.mean - centre, lifts, own, scale)[..., free]
-    error = logit_variance(query_squares, variance_in_group(key, free, leaf_size), scale, dtype)
+    error = logit_variance(query_squares, key.variance[:, free], scale, dtype)
     error *= share + LEAST_SHARE / lifts.shape[2]
-    error *= variance_in_group(value, free, leaf_size).sum(-1)[:, None]
+    error *= value.variance[:, free].sum(-1)[:, None]
     runs_per_row = budget.block_shape[0] // GROUP_SIZE
     return Scores(block_means(error, runs_per_row), block_means(share, runs_per_row))
 
 
 def mean_shares(query: Tensor, mean_key: Tensor, lifts: Tensor, own: OwnKeys, scale: float) -> Tensor:
-    """[heads, runs, leaves]: each query's softmax over the leaves' mean keys, averaged over its run of GROUP_SIZE.
+    """[heads, runs, groups]: each query's softmax over the groups' mean keys, averaged over its run of GROUP_SIZE.
 
-    Every query has its say. A run's mean query alone would miss the leaves that only a few of its queries attend to.
-    No leaf weighs less for a query than its own key does: on a sharp head that is the one that a mean would hide.
+    Every query has its say. A run's mean query alone would miss the groups that only a few of its queries attend to.
+    No group weighs less for a query than its own key does: on a sharp head that is the one that a mean would hide.
     """
     query = for_estimates(query)
     mean_key = (mean_key * scale).to(query.dtype)
     step = chunk_rows(query, len(query) * GROUP_SIZE * mean_key.shape[1])
-    leaves, parts = torch.arange(mean_key.shape[1], device=query.device, dtype=torch.float32), []
-    own_leaf, own_logit = (split_blocks(each[..., None], GROUP_SIZE) for each in own)
+    groups, parts = torch.arange(mean_key.shape[1], device=query.device, dtype=torch.float32), []
+    own_group, own_logit = (split_blocks(each[..., None], GROUP_SIZE) for each in own)
     for first in range(0, lifts.shape[1], step):
         runs, queries = slice(first, first + step), query[:, first * GROUP_SIZE : (first + step) * GROUP_SIZE]
         logits = (split_blocks(queries, GROUP_SIZE).flatten(1, 2) @ mean_key.mT).unflatten(1, (-1, GROUP_SIZE))
         logits += lifts[:, runs, None].to(query.dtype)
         raised = torch.maximum(logits, own_logit[:, runs].to(query.dtype))
-        shares = torch.where(leaves == own_leaf[:, runs], raised, logits).softmax(-1).flatten(1, 2)
+        shares = torch.where(groups == own_group[:, runs], raised, logits).softmax(-1).flatten(1, 2)
         parts.append(block_means(shares[:, : queries.shape[1]], GROUP_SIZE))
     return torch.cat(parts, 1)
 
 
 def without_outliers(variance: Tensor) -> Tensor:
-    return limited(variance, outlier_limit(variance.sum(-1), OUTLIER_VARIANCE))
-
-
-def variance_in_group(leaves: Runs, free: slice, leaf_size: int) -> Tensor:
-    """Each free leaf's variance about the mean of its group, which is what its stand-in has."""
-    mean, leaves_per_group = leaves.mean[:, free], GROUP_SIZE // leaf_size
-    return (
-        leaves.variance[:, free] + (mean - stretch(block_means(mean, leaves_per_group), leaves_per_group, 1)).square()
-    )
+    total = variance.sum(-1)
+    return variance * within(total, outlier_limit(total, OUTLIER_KEYS))[..., None]

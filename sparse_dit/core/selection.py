@@ -15,7 +15,7 @@ class Selection(NamedTuple):
     """What `clustered` holds from one renewal to the next, beside the order. It covers the free rows and keys."""
 
     bits: Tensor
-    """Uint8 [heads, rows, bytes]: a bit for each leaf of keys, set if the row keeps it."""
+    """Uint8 [heads, rows, bytes]: a bit for each group of keys, set if the row keeps it."""
     counts: Tensor
     """Float32 [heads, rows]: the blocks' worth of keys that each row keeps."""
     trust: Trust

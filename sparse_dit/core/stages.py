@@ -49,11 +49,10 @@ class Stages:
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         query = take(call.query, query_index[:, budget.free_queries])
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
-        kept = from_bits(selection.bits, key.mean.shape[1] * GROUP_SIZE // budget.leaf_size)
+        kept = from_bits(selection.bits, key.mean.shape[1])
         keys, values = (Groups(each.tokens[:, budget.free_keys], each.mean) for each in (key, value))
-        counts = compensation.count_skipped(kept, budget.leaf_size)
         stand_ins = compensation.summarise(
-            query, keys, values, counts, selection.trust, budget.block_shape[0], call.scale
+            query, keys, values, kept, selection.trust, budget.block_shape[0], call.scale
         )
         skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
         skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
@@ -76,7 +75,7 @@ class Stages:
         """The output and log-sum-exp of the free rows over the keys that they keep, pins included."""
         budget, unit = call.budget, call.budget.unit
         pins = budget.free_keys.start // unit, count_blocks(budget.key_tokens - budget.free_keys.stop, unit)
-        mask = with_pins(kept[..., :: unit // budget.leaf_size], *pins)
+        mask = with_pins(kept[..., :: unit // GROUP_SIZE], *pins)
         width = None if budget.shared else sum(pins) + budget.keep * budget.block_shape[1] // unit
         output, lse = call.backend.attend_selected(
             query[None], key[None], value[None], mask[None], (budget.block_shape[0], unit), call.scale, True, width

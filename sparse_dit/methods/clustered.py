@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import Side
@@ -57,7 +58,7 @@ def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
     """For queries, then keys: the tokens that may move, the block size and the leaf size."""
     budget = call.budget
     query_size, key_size = budget.block_shape
-    return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, budget.leaf_size)
+    return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, GROUP_SIZE)
 
 
 def _raster(call: Call) -> Order:

@@ -4,6 +4,7 @@ Judging heads on sampled rows is from Sparse VideoGen (arXiv 2502.01776).
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -15,12 +16,12 @@ from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack
 from sparse_dit.core.runs import for_estimates
-from sparse_dit.core.scoring import variance_in_group, without_outliers
+from sparse_dit.core.scoring import without_outliers
 from sparse_dit.core.selection import even_counts, keep_best
 from sparse_dit.core.stages import Stages
 from sparse_dit.methods.selecting import rank_rows
 
-PROBES = 32
+PROBES = 64
 
 
 def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Order, Tensor]:
@@ -41,7 +42,7 @@ def _probes(count: int, start: int, stop: int, device: torch.device) -> Tensor:
 
 
 def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
-    """[candidates, heads]: the squared error of the probes' outputs."""
+    """[candidates, heads]: the sum of the probes' errors. Squared, one unlucky probe would decide."""
     free, layout = call.budget.free_queries, call.query_layout
     positions = _probes(PROBES, free.start, free.stop, call.query.device)
     query = call.query.index_select(1, positions + layout.video_start)
@@ -49,23 +50,21 @@ def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     dense = call.backend.native().dense(query[None], key[None], value[None], call.scale)[0].float()
     together = Order(*(torch.cat(side) for side in zip(*candidates, strict=True)))
     outputs = _attend_probes(call, stages, query.repeat(len(candidates), 1, 1), together, positions)
-    return (outputs.unflatten(0, (len(candidates), -1)) - dense).square().sum((2, 3))
+    return (outputs.unflatten(0, (len(candidates), -1)) - dense).square().sum(3).sqrt().sum(2)
 
 
 def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, positions: Tensor) -> Tensor:
     """Each probe's output under the order, were its row to keep the average number of blocks. The slope is left out."""
     budget, scale = call.budget, call.scale
     ranking, _, rows, key, value = rank_rows(call, stages, _rows_around(call, order, positions), order.key)
-    kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // budget.leaf_size)
+    kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // GROUP_SIZE)
 
     keys, values = for_estimates(key.tokens), for_estimates(value.tokens)
-    leaves = slice(budget.free_keys.start // budget.leaf_size, budget.free_keys.stop // budget.leaf_size)
-    per_group = GROUP_SIZE // budget.leaf_size
-    mean_key, mean_value = (block_means(each.mean[:, leaves], per_group).to(keys.dtype) for each in (key, value))
+    mean_key, mean_value = (each.mean[:, budget.free_groups].to(keys.dtype) for each in (key, value))
     query_squares = block_means(rows.variance + rows.mean.square(), budget.block_shape[0] // GROUP_SIZE)
-    key_variance = without_outliers(block_means(variance_in_group(key, leaves, budget.leaf_size), per_group))
-    bias = compensation.lift(compensation.logit_variance(query_squares, key_variance, scale, keys.dtype), GROUP_SIZE)
-    bias += compensation.count_skipped(kept, budget.leaf_size).log()
+    key_variance = without_outliers(key.variance[:, budget.free_groups])
+    lifts = compensation.lift(compensation.logit_variance(query_squares, key_variance, scale, keys.dtype))
+    bias = torch.where(kept, compensation.ABSENT, lifts + math.log(GROUP_SIZE))
 
     query = query.to(keys.dtype) * scale
     logits = query @ keys.mT

@@ -98,7 +98,7 @@ def test_scores_are_the_plain_ones(case, dtype, head_dim):
     (layout, settings), backend = CASES[case], backends.load("triton")
     query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 1, head_dim), dtype))
     config = SparseConfig(**settings)
-    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 32)
+    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
     call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
     # Two orders at once, as the probes give them.
     order = torch.rand(2, layout.video_tokens, generator=torch.Generator().manual_seed(0)).argsort().int().to(DEVICE)

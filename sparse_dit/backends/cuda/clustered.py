@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, attend_tiles, suits_hopper
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
+from sparse_dit.backends.triton.lists import list_groups
 from sparse_dit.backends.triton.quantise import find_centres, to_fp8, to_int8
 from sparse_dit.backends.triton.runs import Moments, gather_runs
 from sparse_dit.backends.triton.tiles import TILE, aligned
-from sparse_dit.backends.triton.units import list_units
-from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, count_blocks
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Trust
 from sparse_dit.core.selection import Selection
@@ -38,11 +38,11 @@ def gather(call: Call, query_index: Tensor, key_index: Tensor, trust: Trust) -> 
 
 
 def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, trust: Trust) -> Gathered:
-    """The keys' scales are left as [heads, units], for the lists to put in their own order."""
+    """The keys' scales are left as [heads, groups], for the lists to put in their own order."""
     (heads, _, head_dim), size, budget = call.key.shape, TILE.value, call.budget
     queries, keys, groups = _padded_counts(query_index, key_index, trust.weight)
     query, key = _buffer(call, queries, torch.int8), _buffer(call, keys + groups + size, torch.int8)
-    value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, UNIT_SIZE)
+    value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, GROUP_SIZE)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
     rows = gather_runs(call.query, query_index, budget.block_shape[0], None, _buffer(call, budget.rows))
     # The slope lies behind the mean keys, so that one launch quantises both.
@@ -54,7 +54,7 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, tru
 
     centres, interleaved = find_centres(key_moments, value_moments), suits_hopper(call.value)
     query_scales = centres.key.new_empty(heads, queries)
-    key_scales = centres.key.new_empty(heads, key.shape[1] // UNIT_SIZE)
+    key_scales = centres.key.new_empty(heads, key.shape[1] // GROUP_SIZE)
     with_slope, without = _summary_rows(heads, first_group, trust.weight.shape[1], every_group, head_dim, key.device)
     to_int8(call.query, query_index, centres, 0, query, query_scales)
     to_int8(call.key, key_index, centres, keys // size, key, key_scales)
@@ -89,8 +89,8 @@ def attend(call: Call, query_index: Tensor, key_index: Tensor, selection: Select
     bits, counts, trust = aligned(selection.bits), aligned(selection.counts), Trust(*map(aligned, selection.trust))
     operands, rows, groups = (gather_in_eight_bits if eight_bit else gather)(call, query_index, key_index, trust)
     bias, scales = find_bias(call, rows, groups, bits), operands.scales
-    units = list_units(bits, counts, call.budget, operands.key.shape[2] // UNIT_SIZE, scales.key if scales else None)
-    if scales is not None and units.key_scales is not None:
-        operands = operands._replace(scales=scales._replace(key=units.key_scales))
-    stand_ins = StandInTables(bias, units.schedule)
-    attend_tiles(operands, units.lists, call.output[None], call.scale, stand_ins=stand_ins, targets=query_index)
+    listed = list_groups(bits, counts, call.budget, operands.key.shape[2] // GROUP_SIZE, scales.key if scales else None)
+    if scales is not None and listed.key_scales is not None:
+        operands = operands._replace(scales=scales._replace(key=listed.key_scales))
+    stand_ins = StandInTables(bias, listed.schedule)
+    attend_tiles(operands, listed.lists, call.output[None], call.scale, stand_ins=stand_ins, targets=query_index)

@@ -14,10 +14,10 @@ from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import (
     FP8_HEADROOM,
+    GROUP,
     LN_2,
     LOG2_E,
     TILE,
-    UNIT,
     as_fp8,
     precision,
     token_offsets,
@@ -38,14 +38,11 @@ def _load_tokens(pointer, positions, token_stride, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _listed_keys(entries_ptr, place, is_listed, IN_UNITS: tl.constexpr, KEYS: tl.constexpr):
+def _listed_keys(entries_ptr, place, is_listed, IN_GROUPS: tl.constexpr, KEYS: tl.constexpr):
     """The positions of the `KEYS` keys that start `place` keys into a row's list."""
     within, place = tl.arange(0, KEYS), tl.cast(place, tl.int32)
-    if IN_UNITS:
-        first = tl.load(entries_ptr + place // UNIT)
-        if KEYS > UNIT:
-            first = tl.where(within < UNIT, first, tl.load(entries_ptr + place // UNIT + 1))
-        return first * UNIT + within % UNIT
+    if IN_GROUPS:
+        return tl.load(entries_ptr + place // GROUP) * GROUP + place % GROUP + within
     else:
         tile = tl.where(is_listed, tl.load(entries_ptr + place // TILE, mask=is_listed), place // TILE)
         return tile * TILE + place % TILE + within
@@ -54,7 +51,7 @@ def _listed_keys(entries_ptr, place, is_listed, IN_UNITS: tl.constexpr, KEYS: tl
 @triton.jit
 def _fp8_values(pointer, columns, HEAD_DIM: tl.constexpr, RUN: tl.constexpr):
     """[keys, head_dim], from runs that are stored transposed."""
-    starts = tl.max_contiguous(tl.multiple_of(columns // RUN * (RUN * HEAD_DIM) + columns % RUN, UNIT), UNIT)
+    starts = tl.max_contiguous(tl.multiple_of(columns // RUN * (RUN * HEAD_DIM) + columns % RUN, 32), 32)
     return tl.load(pointer + starts[:, None] + tl.arange(0, HEAD_DIM)[None, :] * RUN)
 
 
@@ -113,10 +110,10 @@ def _flash_attention(
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    IN_UNITS: tl.constexpr = stand_ins is not None
+    IN_GROUPS: tl.constexpr = stand_ins is not None
     PER_TILE: tl.constexpr = TILE.value // QUERIES
     item, query_tiles = tl.program_id(0) // PER_TILE, tl.cdiv(query_tokens, TILE)
-    if IN_UNITS:
+    if IN_GROUPS:
         item = tl.load(stand_ins.schedule + item)
     flat_head, first_query = (item // query_tiles).to(tl.int64), item % query_tiles * TILE
     batch, head, key_head = flat_head // heads, flat_head % heads, flat_head % heads // heads_per_key
@@ -139,18 +136,18 @@ def _flash_attention(
     is_listed = count < tl.cdiv(key_tokens, TILE)
     # Three stretches of the list: all but the last kept tile; that one, which alone needs a mask; the stand-ins.
     bounds = 0, tl.maximum(count - 1, 0) * TILE, count * TILE, (count + stand_in_tiles) * TILE
-    for STRETCH in tl.static_range(3 if IN_UNITS else 2):
+    for STRETCH in tl.static_range(3 if IN_GROUPS else 2):
         for place in range(bounds[STRETCH], bounds[STRETCH + 1], KEYS):
-            columns = _listed_keys(lists.entries + row * width, place, is_listed, IN_UNITS, KEYS)
+            columns = _listed_keys(lists.entries + row * width, place, is_listed, IN_GROUPS, KEYS)
             loaded = tl.minimum(columns, key_tokens - 1) if STRETCH == 1 else columns
             key = _load_tokens(key_ptr, loaded, key_token_stride, HEAD_DIM)
             if scales is None:
                 value = _load_tokens(value_ptr, loaded, value_token_stride, HEAD_DIM)
                 logits = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
             else:
-                value = _fp8_values(value_ptr, columns, HEAD_DIM, UNIT if IN_UNITS else TILE)
-                if IN_UNITS:
-                    key_scale = tl.load(scales.key + row * width + (place + tl.arange(0, KEYS)) // UNIT)[None, :]
+                value = _fp8_values(value_ptr, columns, HEAD_DIM, GROUP if IN_GROUPS else TILE)
+                if IN_GROUPS:
+                    key_scale = tl.load(scales.key + row * width + place // GROUP)
                 else:
                     key_scale = tl.load(scales.key + key_head * tl.cdiv(key_tokens, TILE) + tl.min(columns) // TILE)
                 logits = tl.dot(query, tl.trans(key)).to(tl.float32) * key_scale * (query_scale * (scale * LOG2_E))
@@ -168,13 +165,13 @@ def _flash_attention(
         of_head = key_head * HEAD_DIM + channels[None, :]
         output = tl.where(count > 0, output * tl.load(scales.value + of_head) + tl.load(scales.value_mean + of_head), 0)
     real = positions < query_tokens
-    if IN_UNITS:
+    if IN_GROUPS:
         slope_rows = (tl.cdiv(key_tokens, TILE) + stand_in_tiles) * TILE + channels
         slope = tl.trans(_load_tokens(key_ptr, slope_rows, key_token_stride, HEAD_DIM))
         if scales is None:
             first_order = tl.dot(query, slope, input_precision=PRECISION)
         else:
-            slope_scale = tl.load(scales.key + row * width + (bounds[3] + channels) // UNIT)[None, :]
+            slope_scale = tl.load(scales.key + row * width + (bounds[3] + channels) // GROUP)[None, :]
             first_order = tl.dot(query, slope).to(tl.float32) * slope_scale * query_scale
         output += first_order * (skipped_sum / row_sum)[:, None]
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)

@@ -41,7 +41,7 @@ class StandInTables(NamedTuple):
     bias: Tensor
     """Float32 [heads, tiles of queries, groups], the groups padded to whole tiles."""
     schedule: Tensor
-    """See `units.UnitLists`."""
+    """See `lists.GroupLists`."""
 
 
 def on_device(tensor: Tensor) -> AbstractContextManager[object]:

@@ -31,9 +31,11 @@ class FreeGroups(NamedTuple):
 
 
 @triton.jit
-def _shrink(key_totals_ptr, value_totals_ptr, place, limit):
-    size = tl.sqrt(tl.load(key_totals_ptr + place * 2)) * tl.sqrt(tl.load(value_totals_ptr + place * 2 + 1))
-    return tl.maximum(limit / tl.maximum(size, limit), 1e-30)
+def _factors(keys, values, trust, head, place):
+    """What brings a group's keys, and its values, within their limits."""
+    key_limit, value_limit = tl.load(trust.key_limit + head), tl.load(trust.value_limit + head)
+    key_factor = key_limit / tl.maximum(tl.load(keys.totals + place * 2), key_limit)
+    return key_factor, tl.maximum(value_limit / tl.maximum(tl.load(values.totals + place * 2 + 1), value_limit), 1e-30)
 
 
 @kernel
@@ -61,7 +63,6 @@ def _sum_slopes(
 ):
     """This program's part of the slope."""
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
-    limit = tl.load(trust.size_limit + head)
     slope = tl.zeros([HEAD_DIM, HEAD_DIM], tl.float32)
     # If the loop might not run, ptxas would make its products wait for one another.
     tl.assume(tl.program_id(0) < groups)
@@ -70,8 +71,8 @@ def _sum_slopes(
         key = tl.load(key_ptr + token_offsets(head, key_head_stride, index, key_token_stride, HEAD_DIM))
         value = tl.load(value_ptr + token_offsets(head, value_head_stride, index, value_token_stride, HEAD_DIM))
         mean_key = tl.load(keys.mean + head * mean_stride * 8 + (first_group + group) * HEAD_DIM + channels)
-        weight = _shrink(keys.totals, values.totals, head * moments_per_head + first_group + group, limit)
-        weight *= tl.load(trust.weight + head * groups + group)
+        key_factor, value_factor = _factors(keys, values, trust, head, head * moments_per_head + first_group + group)
+        weight = tl.load(trust.weight + head * groups + group) * key_factor * value_factor
         residual = (key.to(tl.float32) - mean_key.to(tl.float32)[None, :]) * weight
         slope = tl.dot(tl.trans(residual.to(OPERAND)), value.to(OPERAND), slope, input_precision=PRECISION)
     part = head * tl.num_programs(0) + tl.program_id(0)
@@ -92,7 +93,6 @@ def _find_bias(
     trust,
     bits_ptr,
     row_bytes: tl.int32,
-    leaves_per_group: tl.int32,
     first_free_row: tl.int32,
     free_rows: tl.int32,
     bias_ptr,
@@ -108,22 +108,18 @@ def _find_bias(
     mean = tl.load(queries.mean + offsets).to(tl.float32)
     query_squares = (tl.load(queries.variance + offsets) + mean * mean) * (scale * scale)
     place = head * moments_per_head + first_group + tl.minimum(group, groups - 1)
-    shrink = _shrink(keys.totals, values.totals, place, tl.load(trust.size_limit + head))
+    key_factor, value_factor = _factors(keys, values, trust, head, place)
     key_variance = tl.load(keys.variance + place[:, None] * HEAD_DIM + channels[None, :])
-    variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION)
-    limit = tl.load(trust.variance_limit + head)
-    variance *= (limit / tl.maximum(tl.load(keys.totals + place * 2), limit))[None, :]
+    variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION) * key_factor[None, :]
     bounded = tl.minimum(variance, LIFT_TURN)
 
-    # A group's one or two bits lie in one byte.
-    row, bit = row - first_free_row, group * leaves_per_group
+    row -= first_free_row
     is_free = ((row >= 0) & (row < free_rows))[:, None] & (group < groups)[None, :]
-    byte = tl.load(bits_ptr + ((head * free_rows + row) * row_bytes)[:, None] + (bit >> 3)[None, :], is_free, 255)
-    kept = byte.to(tl.int32) >> (bit & 7)[None, :]
-    skipped = (2 - (kept & 1) - (kept >> (leaves_per_group - 1) & 1)) * (GROUP // 2)
-    bias = tl.sqrt(variance * bounded) - bounded / 2 + tl.log(tl.maximum(skipped, 1) * shrink[None, :])
+    byte = tl.load(bits_ptr + ((head * free_rows + row) * row_bytes)[:, None] + (group >> 3)[None, :], is_free, 255)
+    kept = byte.to(tl.int32) >> (group & 7)[None, :] & 1
+    bias = tl.sqrt(variance * bounded) - bounded / 2 + tl.log(tl.sqrt(value_factor) * GROUP)[None, :]
     targets = (head * tiles + tile)[:, None] * (tl.num_programs(1) * SIDE) + group[None, :]
-    tl.store(bias_ptr + targets, tl.where(skipped > 0, bias, ABSENT), mask=(tile < tiles)[:, None])
+    tl.store(bias_ptr + targets, tl.where(kept == 0, bias, ABSENT), mask=(tile < tiles)[:, None])
 
 
 def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor) -> None:
@@ -167,7 +163,6 @@ def find_bias(call: Call, queries: Moments, groups: FreeGroups, bits: Tensor) ->
         **_group_arguments(groups),
         bits_ptr=bits,
         row_bytes=bits.shape[2],
-        leaves_per_group=GROUP.value // budget.leaf_size,
         first_free_row=budget.free_rows.start,
         free_rows=len(budget.free_rows),
         bias_ptr=bias,

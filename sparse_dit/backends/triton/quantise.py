@@ -2,7 +2,7 @@
 
 The recipe is SageAttention2's (arXiv 2411.10958). Keys and values lose a centre, which softmax ignores or gives back.
 Queries and keys are turned by a Hadamard matrix, which changes no logit and spreads a large channel over all of them.
-A query has its own scale, and a unit or a tile of keys has one, so an outlier coarsens only its neighbours. Values
+A query has its own scale, and a group or a tile of keys has one, so an outlier coarsens only its neighbours. Values
 have one for each channel: FP8 is a floating format, and keeps its precision 10,000 times below the largest value.
 """
 

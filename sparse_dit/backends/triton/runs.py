@@ -7,8 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.tiles import UNIT, token_offsets, vector_strides
+from sparse_dit.backends.triton.tiles import token_offsets, vector_strides
 from sparse_dit.core.blocks import count_blocks
+
+STEP = tl.constexpr(32)
 
 
 class Moments(NamedTuple):
@@ -49,8 +51,8 @@ def _gather_runs(
     origin = tl.load(tokens_ptr + token_offsets(source, head_stride, origin_index, token_stride, HEAD_DIM))
     origin = origin.to(tl.float32)
     total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
-    for start in range(first, tl.minimum(first + run_size, padded_count), UNIT):
-        positions = start + tl.arange(0, UNIT)
+    for start in range(first, tl.minimum(first + run_size, padded_count), STEP):
+        positions = start + tl.arange(0, STEP)
         # Past the end the origin is read again, which adds nothing to the moments.
         index = tl.load(index_ptr + tl.where(positions < count, positions, tl.minimum(first, count - 1)))
         tokens = tl.load(tokens_ptr + token_offsets(source, head_stride, index, token_stride, HEAD_DIM))

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.core.blocks import GROUP_SIZE, UNIT_SIZE, count_blocks
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 
 TILE = tl.constexpr(128)
-UNIT = tl.constexpr(UNIT_SIZE)
-UNITS_PER_TILE = tl.constexpr(128 // UNIT_SIZE)
 GROUP = tl.constexpr(GROUP_SIZE)
+GROUPS_PER_TILE = tl.constexpr(128 // GROUP_SIZE)
 FP8_HEADROOM = tl.constexpr(8.0)
 """FP8 weights are this power of 2 too large, which puts the largest near the top of E4M3's range."""
 _INTERPRETING = tl.constexpr(interpreting())
@@ -24,9 +23,9 @@ LN_2 = tl.constexpr(0.6931471805599453)
 
 class TileLists(NamedTuple):
     entries: Tensor
-    """Int32 [batch x heads, rows, width], ascending: tiles, or in a `clustered` call the units that fill them.
+    """Int32 [batch x heads, rows, width], ascending: tiles, or in a `clustered` call the groups that fill them.
 
-    A row that visits every tile need not list them, but units are always listed.
+    A row that visits every tile need not list them, but groups are always listed.
     """
     counts: Tensor
     """Int32 [batch x heads, rows]: the tiles that each row keeps."""

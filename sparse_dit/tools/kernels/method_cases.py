@@ -96,18 +96,18 @@ def _clustered_error(bench: Bench, call: Call, stages: Stages) -> float:
     selection = make_selection(call, stages, order)
     stages.attend(call, order, selection)
     query_index = source_index(order.query, call.query_layout)[:, budget.free_queries]
-    key_index, row_size, leaf_size = source_index(order.key, call.key_layout), budget.block_shape[0], budget.leaf_size
+    key_index, row_size = source_index(order.key, call.key_layout), budget.block_shape[0]
     query = take(call.query, query_index).cpu().float()
     key, value = (take(tokens, key_index).cpu().float() for tokens in (call.key, call.value))
     keys, values = (
         Groups(free, compensation.group_means(free)) for free in (key[:, budget.free_keys], value[:, budget.free_keys])
     )
-    kept = from_bits(selection.bits.cpu(), keys.mean.shape[1] * GROUP_SIZE // leaf_size)
-    pins = budget.free_keys.start // leaf_size, count_blocks(budget.key_tokens - budget.free_keys.stop, leaf_size)
-    probes, exact, exact_lse = bench.masked(query, key, value, with_pins(kept, *pins), (row_size, leaf_size))
+    kept = from_bits(selection.bits.cpu(), keys.mean.shape[1])
+    pins = budget.free_keys.start // GROUP_SIZE, count_blocks(budget.key_tokens - budget.free_keys.stop, GROUP_SIZE)
+    probes, exact, exact_lse = bench.masked(query, key, value, with_pins(kept, *pins), (row_size, GROUP_SIZE))
 
-    counts, trust = compensation.count_skipped(kept, leaf_size), Trust(*(part.cpu() for part in selection.trust))
-    stand_ins = compensation.summarise(query, keys, values, counts, trust, row_size, call.scale)
+    trust = Trust(*(part.cpu() for part in selection.trust))
+    stand_ins = compensation.summarise(query, keys, values, kept, trust, row_size, call.scale)
     stand_ins = stand_ins._replace(bias=stand_ins.bias[:, probes // row_size], row_size=1)
     skipped, skipped_lse = compensation.attend_stand_ins(query[:, probes], stand_ins, call.scale)
     skipped = compensation.add_first_order(skipped, query[:, probes], stand_ins.slope)

@@ -14,7 +14,7 @@ from sparse_dit.backends.cuda.hopper.rings import Rings, make_ring
 from sparse_dit.backends.cuda.hopper.worker import Output, worker
 from sparse_dit.backends.triton.device import multiprocessors
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.tiles import TILE, UNIT
+from sparse_dit.backends.triton.tiles import GROUP, TILE
 from sparse_dit.core.blocks import count_blocks
 
 SWIZZLE_BYTES = 128
@@ -53,7 +53,7 @@ def _hopper_attention(
     if scales is None:
         value_ring, totals = make_ring(value_desc, STAGES, STAGES, TILE, HEAD_DIM, SWIZZLE), None
     else:
-        value_ring = make_ring(value_desc, STAGES, STAGES, HEAD_DIM, TILE, TILE if stand_ins is None else UNIT)
+        value_ring = make_ring(value_desc, STAGES, STAGES, HEAD_DIM, TILE, TILE if stand_ins is None else GROUP)
         totals = gl.allocate_shared_memory(gl.float32, [2, HALF, HEAD_DIM], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
     rings = Rings(
         make_ring(query_desc, 2, 1, HALF, HEAD_DIM, SWIZZLE),
@@ -80,8 +80,8 @@ _kernel = kernel(_hopper_attention, gluon.jit)
 
 def hopper_attention(query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> None:
     """Takes what `launch.attend_tiles` gives either kernel."""
-    head_dim, in_units = query.shape[3], arguments["stand_ins"] is not None
-    key_box = (UNIT.value, min(head_dim, SWIZZLE_BYTES // key.element_size())) if in_units else (TILE.value, head_dim)
+    head_dim, in_groups = query.shape[3], arguments["stand_ins"] is not None
+    key_box = (GROUP.value, min(head_dim, SWIZZLE_BYTES // key.element_size())) if in_groups else (TILE.value, head_dim)
     value_box = key_box if arguments["scales"] is None else (head_dim, value.shape[3])
     items = len(query) * query.shape[1] * count_blocks(arguments["query_tokens"], TILE.value)
     _kernel[(min(items, multiprocessors(query.device)),)](

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from sparse_dit.backends.cuda.hopper.rings import fill, sync_warps, tma_load
-from sparse_dit.backends.triton.tiles import TILE, UNITS_PER_TILE
+from sparse_dit.backends.triton.tiles import GROUPS_PER_TILE, TILE
 
 HALF = gl.constexpr(64)
 
@@ -40,12 +40,12 @@ def place_of(step, count):
 
 
 @gluon.jit
-def visited(lists, sizes, row, count, step, IN_UNITS: gl.constexpr):
-    """The units of a row's tile, or a tuple of the whole tile. An empty row visits tile 0, and discards the result."""
+def visited(lists, sizes, row, count, step, IN_GROUPS: gl.constexpr):
+    """The groups of a row's tile, or a tuple of the whole tile. An empty row visits tile 0, and discards the result."""
     place = place_of(step, count)
-    if IN_UNITS:
-        first = lists.entries + row * sizes.width + place * UNITS_PER_TILE
-        return gl.load(first), gl.load(first + 1), gl.load(first + 2), gl.load(first + 3)
+    if IN_GROUPS:
+        first = lists.entries + row * sizes.width + place * GROUPS_PER_TILE
+        return gl.load(first), gl.load(first + 1)
     else:
         listed = (count > 0) & (count < gl.cdiv(sizes.key_tokens, TILE))
         return (gl.where(listed, gl.load(lists.entries + row * sizes.width + place, mask=listed, other=0), place),)
@@ -71,7 +71,7 @@ def _post(rings, served, item):
 
 @gluon.jit
 def loader(query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, stand_ins):
-    IN_UNITS: gl.constexpr = stand_ins is not None
+    IN_GROUPS: gl.constexpr = stand_ins is not None
     item = _claimed(gl.program_id(0), sizes, stand_ins)
     served, key_turn, value_turn = 0, 0, 0
     while item < sizes.items:
@@ -79,8 +79,8 @@ def loader(query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, s
         batch, head = flat_head // sizes.heads, flat_head % sizes.heads
         key_head = head // sizes.heads_per_key
         count = gl.load(lists.counts + row)
-        units = visited(lists, sizes, row, count, 0, IN_UNITS)
-        fill(rings.key, key_turn, key_desc, batch, key_head, units)
+        groups = visited(lists, sizes, row, count, 0, IN_GROUPS)
+        fill(rings.key, key_turn, key_desc, batch, key_head, groups)
         key_turn += 1
 
         _post(rings, served, item)
@@ -90,13 +90,13 @@ def loader(query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, s
         tma_load(query_desc, [batch, head, first_query + HALF, 0], arrived, rings.query.boxes.index(1))
 
         # Keys run one tile ahead of values, as they are used. The slope follows the stand-ins as one more tile of keys.
-        for step in range(1, count + sizes.stand_in_tiles + IN_UNITS):
-            following = visited(lists, sizes, row, count, step, IN_UNITS)
+        for step in range(1, count + sizes.stand_in_tiles + IN_GROUPS):
+            following = visited(lists, sizes, row, count, step, IN_GROUPS)
             fill(rings.key, key_turn, key_desc, batch, key_head, following)
-            fill(rings.value, value_turn, value_desc, batch, key_head, units)
-            units, key_turn, value_turn = following, key_turn + 1, value_turn + 1
-        if not IN_UNITS:
-            fill(rings.value, value_turn, value_desc, batch, key_head, units)
+            fill(rings.value, value_turn, value_desc, batch, key_head, groups)
+            groups, key_turn, value_turn = following, key_turn + 1, value_turn + 1
+        if not IN_GROUPS:
+            fill(rings.value, value_turn, value_desc, batch, key_head, groups)
             value_turn += 1
         item = _claimed(gl.num_programs(0) + gl.atomic_add(counter_ptr, 1, sem="relaxed"), sizes, stand_ins)
         served += 1

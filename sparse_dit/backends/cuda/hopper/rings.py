@@ -59,15 +59,20 @@ def make_ring(
 
 
 @gluon.jit
-def fill(ring, turn, descriptor, batch, head, units):
-    """Copy the `units` that make up a tile. A tile wider than 128 bytes lies in memory as panels, side by side."""
+def fill(ring, turn, descriptor, batch, head, groups):
+    """Copy the `groups` that make up a tile. A tile wider than 128 bytes lies in memory as panels, side by side."""
     STAGES: gl.constexpr = ring.tiles.shape[0]
     BOXES: gl.constexpr = ring.boxes.shape[0] // STAGES
     stage = turn % STAGES
     mbarrier.wait(ring.empty.index(stage), (turn // STAGES & 1) ^ 1)
     mbarrier.expect(ring.full.index(stage), BOXES * descriptor.block_type.nbytes)
     for box in gl.static_range(BOXES):
-        corner = [batch, head, units[box % len(units)] * ring.boxes.shape[3], box // len(units) * ring.boxes.shape[4]]
+        corner = [
+            batch,
+            head,
+            groups[box % len(groups)] * ring.boxes.shape[3],
+            box // len(groups) * ring.boxes.shape[4],
+        ]
         tma_load(descriptor, corner, ring.full.index(stage), ring.boxes.index(stage * BOXES + box))
 
 

@@ -1,36 +1,36 @@
 """A worker's softmax over one tile, in base 2, and the weights' way into the product with the values.
 
 Native logits are floats, and their factor is a number. 8-bit logits are integers, and their factor is a pair: one for
-each query, and one for the tile's keys or for each of its four units.
+each query, and one for the tile's keys or for each of its two groups.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sparse_dit.backends.triton.tiles import FP8_HEADROOM, TILE, UNITS_PER_TILE
+from sparse_dit.backends.triton.tiles import FP8_HEADROOM, GROUPS_PER_TILE, TILE
 
 
 @gluon.jit
-def _by_unit(logits):
-    """[queries, unit, 4, lane, 2]. A thread holds one lane's share of every unit, so units cost no shuffles."""
-    return logits.reshape([logits.shape[0], UNITS_PER_TILE, 4, 4, 2])
+def _by_group(logits):
+    """[queries, group, 8, lane, 2]. A thread holds one lane's share of every group, so groups cost no shuffles."""
+    return logits.reshape([logits.shape[0], GROUPS_PER_TILE, 8, 4, 2])
 
 
 @gluon.jit
-def _unit_maxima(logits):
-    return gl.max(gl.max(_by_unit(logits), 4), 2)
+def _group_maxima(logits):
+    return gl.max(gl.max(_by_group(logits), 4), 2)
 
 
 @gluon.jit
-def load_unit_scales(pointer, logits):
-    """Four scales, laid out to multiply the units of such `logits`."""
-    MAXIMA: gl.constexpr = _unit_maxima(logits).type.layout
-    return gl.load(pointer + gl.arange(0, UNITS_PER_TILE, gl.SliceLayout(0, gl.SliceLayout(2, MAXIMA))))
+def load_group_scales(pointer, logits):
+    """Two scales, laid out to multiply the groups of such `logits`."""
+    MAXIMA: gl.constexpr = _group_maxima(logits).type.layout
+    return gl.load(pointer + gl.arange(0, GROUPS_PER_TILE, gl.SliceLayout(0, gl.SliceLayout(2, MAXIMA))))
 
 
 @gluon.jit
-def _unit_factors(factor):
-    """[queries, unit, 1]"""
+def _group_factors(factor):
+    """[queries, group, 1]"""
     query_scale, key_scale = factor
     PAIRS: gl.constexpr = key_scale.type.layout.parent
     query_scale = gl.convert_layout(query_scale, gl.SliceLayout(1, PAIRS), assert_trivial=True)
@@ -45,7 +45,7 @@ def scaled(logits, factor):
     elif len(factor[1].shape) == 0:
         return logits.to(gl.float32) * (factor[0] * factor[1])[:, None]
     else:
-        product = _by_unit(logits).to(gl.float32) * _unit_factors(factor)[:, :, None, :][:, :, :, :, None]
+        product = _by_group(logits).to(gl.float32) * _group_factors(factor)[:, :, None, :][:, :, :, :, None]
         return gl.convert_layout(product.reshape(logits.shape), logits.type.layout, assert_trivial=True)
 
 
@@ -57,7 +57,7 @@ def scaled_max(logits, factor):
     elif len(factor[1].shape) == 0:
         return gl.max(logits, 1).to(gl.float32) * (factor[0] * factor[1])
     else:
-        peak = gl.max(gl.max(_unit_maxima(logits).to(gl.float32) * _unit_factors(factor), 1), 1)
+        peak = gl.max(gl.max(_group_maxima(logits).to(gl.float32) * _group_factors(factor), 1), 1)
         return gl.convert_layout(peak, factor[0].type.layout, assert_trivial=True)
 
 

@@ -8,8 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from sparse_dit.backends.cuda.hopper.loader import HALF, locate, place_of, visited
 from sparse_dit.backends.cuda.hopper.rings import acquire, release
-from sparse_dit.backends.cuda.hopper.softmax import load_unit_scales, pack, scaled, softmax, unpack
-from sparse_dit.backends.triton.tiles import FP8_HEADROOM, LN_2, LOG2_E, TILE, UNIT, UNITS_PER_TILE
+from sparse_dit.backends.cuda.hopper.softmax import load_group_scales, pack, scaled, softmax, unpack
+from sparse_dit.backends.triton.tiles import FP8_HEADROOM, GROUP, GROUPS_PER_TILE, LN_2, LOG2_E, TILE
 
 CHAINED_TILES = gl.constexpr(32)
 """FP8 products add up in about 14 bits, and drift low over a long row. So this often their sum moves to float32."""
@@ -64,13 +64,13 @@ def _values(ring, turn):
 
 
 @gluon.jit
-def _factor(query, query_scale, scales, lists, sizes, flat_head, row, count, step, IN_UNITS: gl.constexpr):
+def _factor(query, query_scale, scales, lists, sizes, flat_head, row, count, step, IN_GROUPS: gl.constexpr):
     """What turns the products of a row's `step` into logits in base 2: see `softmax.py`."""
     if scales is None:
         return query_scale
-    elif IN_UNITS:
-        first = scales.key + row * sizes.width + place_of(step, count) * UNITS_PER_TILE
-        return query_scale, load_unit_scales(gl.multiple_of(first, 16), _blank(query, TILE))
+    elif IN_GROUPS:
+        first = scales.key + row * sizes.width + place_of(step, count) * GROUPS_PER_TILE
+        return query_scale, load_group_scales(gl.multiple_of(first, 8), _blank(query, TILE))
     else:
         first = scales.key + flat_head // sizes.heads_per_key * gl.cdiv(sizes.key_tokens, TILE)
         return query_scale, gl.load(first + visited(lists, sizes, row, count, step, False)[0])
@@ -150,7 +150,7 @@ def _store(output, result, sizes, flat_head, first_query, SCATTER: gl.constexpr)
 
 @gluon.jit
 def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: gl.constexpr):
-    IN_UNITS: gl.constexpr = stand_ins is not None
+    IN_GROUPS: gl.constexpr = stand_ins is not None
     query = rings.query.tiles.index(PART)
     HEAD_DIM: gl.constexpr = query.shape[1]
     LOGITS: gl.constexpr = _blank(query, TILE).type.layout
@@ -171,8 +171,8 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
         of_row = (query, query_scale, scales, lists, sizes, flat_head, row, count)
 
         last_visible = gl.where(sizes.causal != 0, gl.minimum(positions, sizes.key_tokens - 1), sizes.key_tokens - 1)
-        last_visible -= visited(lists, sizes, row, count, 0, IN_UNITS)[0] * (UNIT if IN_UNITS else TILE)
-        state = _first_step(query, rings, _factor(*of_row, 0, IN_UNITS), last_visible, key_turn, value_turn)
+        last_visible -= visited(lists, sizes, row, count, 0, IN_GROUPS)[0] * (GROUP if IN_GROUPS else TILE)
+        state = _first_step(query, rings, _factor(*of_row, 0, IN_GROUPS), last_visible, key_turn, value_turn)
         if scales is None:
             for _number in range(1, count):
                 state = _step(query, state, rings, query_scale, None)[0]
@@ -181,12 +181,12 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
             total.store(state.acc)
             for first in range(1, count, CHAINED_TILES):
                 for step in range(first, gl.minimum(first + CHAINED_TILES, count)):
-                    state = _step(query, state, rings, _factor(*of_row, step, IN_UNITS), None)[0]
+                    state = _step(query, state, rings, _factor(*of_row, step, IN_GROUPS), None)[0]
                 total.store(_with_total(state.acc, state.row_max, total, total_max))
                 total_max = state.row_max
                 state = State(gl.zeros_like(state.acc), *state[1:])
 
-        if IN_UNITS:
+        if IN_GROUPS:
             bias_ptr = stand_ins.bias + row * sizes.stand_in_tiles * TILE
             skipped_sum = gl.zeros_like(state.row_sum)
             for tile in range(sizes.stand_in_tiles):
@@ -199,24 +199,24 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
         weights = unpack(state.packed_weights, rings.value.tiles, state.acc)
         acc = warpgroup_mma(weights, _values(rings.value, state.value_turn), state.acc)
         release(rings.value, state.value_turn)
-        key_turn, value_turn = state.key_turn + IN_UNITS, state.value_turn + 1
+        key_turn, value_turn = state.key_turn + IN_GROUPS, state.value_turn + 1
 
         result = acc * _per_row(1 / state.row_sum, acc)
         if scales is not None:
             of_head = flat_head // sizes.heads_per_key * HEAD_DIM + channels
             result = _with_total(acc, state.row_max, total, total_max) * _per_row(1 / state.row_sum, acc)
             result = result * gl.load(scales.value + of_head)[None, :] + gl.load(scales.value_mean + of_head)[None, :]
-        if IN_UNITS:
+        if IN_GROUPS:
             slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
             first_order = warpgroup_mma(query, slope, _blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
             release(rings.key, state.key_turn)
             mbarrier.arrive(rings.query.empty.index(0))
             share = skipped_sum / state.row_sum
             if scales is not None:
-                slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * UNITS_PER_TILE
+                slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * GROUPS_PER_TILE
                 slope_scale = gl.full([HEAD_DIM], 0.0, gl.float32, gl.SliceLayout(0, OUTPUT))
-                for unit in gl.static_range(HEAD_DIM // UNIT):
-                    slope_scale = gl.where(channels >= unit * UNIT, gl.load(slope_scales + unit), slope_scale)
+                for group in gl.static_range(HEAD_DIM // GROUP):
+                    slope_scale = gl.where(channels >= group * GROUP, gl.load(slope_scales + group), slope_scale)
                 first_order *= slope_scale[None, :]
                 first_order *= _per_row(query_scale / (scale * LOG2_E), acc)
             result += first_order * _per_row(share, acc)
@@ -225,6 +225,6 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
             lse_ptr = output.lse + flat_head.to(gl.int64) * sizes.query_tokens + positions
             gl.store(lse_ptr, gl.where(count > 0, lse, -float("inf")), mask=positions < sizes.query_tokens)
             result = gl.where(count > 0, result, 0.0)
-        _store(output, result, sizes, flat_head, first_query, IN_UNITS)
+        _store(output, result, sizes, flat_head, first_query, IN_GROUPS)
         served += 1
         item = _next_item(rings, served)
