@@ -1,5 +1,5 @@
 # `fast` with sparse early steps. For drafts, and for models that `sparse-dit accuracy` shows can take it.
 sparsity: 0.85
 sink_frames: 0
-early_sparsity: 0.5
+early_sparsity: 0.6
 precision: 8bit

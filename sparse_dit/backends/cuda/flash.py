@@ -25,7 +25,6 @@ from sparse_dit.backends.triton.tiles import (
 )
 from sparse_dit.core.blocks import count_blocks
 
-TUNE: dict[str, int] = {}
 _UNDO_HEADROOM = tl.constexpr(2**-FP8_HEADROOM.value)
 
 
@@ -205,4 +204,6 @@ def _options(query: Tensor) -> dict[str, int]:
         return {"QUERIES": 128, "KEYS": 64}
     if query.dtype == torch.float32:
         return {"QUERIES": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
-    return TUNE or {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+    if query.dtype == torch.int8:
+        return {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
+    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}

@@ -32,24 +32,33 @@ class Centres(NamedTuple):
 
 
 @triton.jit
+def _narrowed(bounds, mean, slack):
+    """To the centres that are no further from a group's mean than zero is, give or take the slack."""
+    return tl.maximum(bounds[0], mean - tl.abs(mean) - slack), tl.minimum(bounds[1], mean + tl.abs(mean) + slack)
+
+
+@triton.jit
 def _centre(moments, mean_stride, head, groups, channels, HEAD_DIM: tl.constexpr):
-    """The mean, held back so that taking it away makes no group much larger; and how far a token can be from it."""
-    STEP: tl.constexpr = 256
+    """The mean, unless taking it away would make some group much larger; and how far a token can be from it."""
+    STEP: tl.constexpr = 128
     total = tl.zeros([STEP, channels.shape[0]], tl.float32)
-    lowest, least = total + float("inf"), total + float("inf")
-    highest, greatest = -lowest, -least
+    # Each pair is a floor and a ceiling: of the centres that harm no group much, or at all, and of the tokens.
+    loose = (total - float("inf"), total + float("inf"))
+    tight = loose
+    least, greatest = loose[1], loose[0]
     for first in range(0, groups, STEP):
         group = first + tl.arange(0, STEP)
         places = tl.minimum(group, groups - 1)[:, None] * HEAD_DIM + channels[None, :]
         mean = tl.load(moments.mean + head * mean_stride * 8 + places).to(tl.float32)
         deviation = tl.sqrt(tl.load(moments.variance + head * groups * HEAD_DIM + places))
         total += tl.where((group < groups)[:, None], mean, 0.0)
-        reach = tl.abs(mean) + 1.5 * deviation
-        highest, lowest = tl.maximum(highest, mean - reach), tl.minimum(lowest, mean + reach)
+        loose, tight = _narrowed(loose, mean, 3 * deviation), _narrowed(tight, mean, deviation / 2)
         # None of 64 numbers is more than 8 deviations from their mean, and that mean has been rounded.
         bound = 8 * deviation + tl.abs(mean) / 128
         least, greatest = tl.minimum(least, mean - bound), tl.maximum(greatest, mean + bound)
-    centre = tl.minimum(tl.maximum(tl.sum(total, 0) / groups, tl.max(highest, 0)), tl.min(lowest, 0))
+    centre = tl.sum(total, 0) / groups
+    is_harmless = (centre >= tl.max(loose[0], 0)) & (centre <= tl.min(loose[1], 0))
+    centre = tl.where(is_harmless, centre, tl.minimum(tl.maximum(centre, tl.max(tight[0], 0)), tl.min(tight[1], 0)))
     return centre, tl.maximum(tl.max(greatest, 0) - centre, centre - tl.min(least, 0))
 
 
