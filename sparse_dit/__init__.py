@@ -34,7 +34,6 @@ _HOMES = {
     "SparseAttnProcessor": "pipelines.processor",
     "SparseConfig": "config",
     "block_sparse_attention": "api.functions",
-    "compare": "tools.accuracy.compare",
     "register_model": "pipelines.families",
     "sparse_attention": "api.functions",
 }

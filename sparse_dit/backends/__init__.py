@@ -47,6 +47,12 @@ def load(name: str) -> Backend:
     return getattr(importlib.import_module(f"{__name__}.{module}"), cls)()
 
 
+def import_operators() -> None:
+    """Import the Ascend operators' packages. CANN looks for their kernels only once, when a card is first used."""
+    for name in ASCEND:
+        load(name).missing()
+
+
 def check_installed(name: str) -> None:
     """Raise if a named back end cannot run on this machine at all."""
     if name != "auto" and (reason := load(name).missing()):

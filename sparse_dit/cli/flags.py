@@ -1,4 +1,4 @@
-"""The flags that generate, accuracy and latency share. Flags beat the `--config` file, which beats the defaults."""
+"""The flags that generate, accuracy and latency share. Flags beat `--config`, which beats the defaults."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
-from sparse_dit.config import SparseConfig
-from sparse_dit.text import parsing
+from sparse_dit.config import SparseConfig, layer_configs, read_config
 from sparse_dit.tools.loading.request import Request
 
 logger = logging.getLogger(__name__)
@@ -30,7 +29,12 @@ def add_request_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
 def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = ()) -> None:
     """`--config`, and one flag for each field of `SparseConfig`, but for those named in `skip`."""
     group = parser.add_argument_group("sparse attention")
-    group.add_argument("--config", metavar="FILE", help="YAML file of settings, such as the one saved beside a clip")
+    group.add_argument(
+        "--config",
+        action="append",
+        metavar="NAME",
+        help="a named config such as fast, or a YAML file such as the one saved beside a clip. Repeat it: the later wins",
+    )
     for setting in fields(SparseConfig):
         if setting.name not in skip:
             default = "" if setting.default is None else f" (default: {str(setting.default).lower()})"
@@ -45,8 +49,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
 
 def config_from(args: argparse.Namespace, skip: Collection[str] = ()) -> SparseConfig:
     """The settings asked for. Flags named in `skip` are the caller's to read."""
-    config = SparseConfig() if args.config is None else SparseConfig.from_yaml(_config_file(args))
-    return config.replace(**_given(args, SparseConfig, skip))
+    return layer_configs(args.config or []).replace(**_given(args, SparseConfig, skip))
 
 
 def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:
@@ -55,38 +58,25 @@ def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:
 
 
 def request_from(args: argparse.Namespace, skip: Collection[str] = ()) -> Request:
-    """The generation asked for: the flags, over the `generation` record of the `--config` file if it has one."""
+    """The generation asked for: the flags, over the `generation` record of the last `--config` that has one."""
     given = _given(args, Request, skip)
-    flagged, saved = Request(**given), _saved_request(args)
-    if saved is None:
+    flagged, records = Request(**given), {name: read_config(name).generation for name in args.config or []}
+    source = next((name for name in reversed(args.config or []) if records[name] is not None), None)
+    if source is None:
         return flagged
+    saved = dict(records[source] or {})
     # One model's size, steps and guidance would quietly spoil another's clip.
     if flagged.model and "model" in saved and not _same_model(flagged.model, saved["model"]):
-        logger.warning("%s was saved for another model, so only its sparse attention settings are used", args.config)
+        logger.warning("%s was saved for another model, so only its sparse attention settings are used", source)
         return flagged
     try:
         return replace(Request.from_dict(saved), **given)
     except ValueError as error:
-        raise ValueError(f"{args.config}: {error}") from None
-
-
-def _saved_request(args: argparse.Namespace) -> dict[str, Any] | None:
-    if args.config is None:
-        return None
-    SparseConfig.from_yaml(_config_file(args))
-    document = {parsing.normal_key(key): value for key, value in parsing.read_yaml(args.config).items()}
-    return document.get("generation")
+        raise ValueError(f"{source}: {error}") from None
 
 
 def _same_model(name: str, saved: Any) -> bool:
     return isinstance(saved, str) and os.path.realpath(name) == os.path.realpath(os.path.expanduser(saved))
-
-
-def _config_file(args: argparse.Namespace) -> str:
-    path = os.path.expanduser(args.config)
-    if not os.path.isfile(path):
-        raise ValueError(f"--config: there is no file {args.config!r}")
-    return path
 
 
 def _given(args: argparse.Namespace, record: Any, skip: Collection[str]) -> dict[str, Any]:

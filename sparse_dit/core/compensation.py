@@ -7,7 +7,7 @@ Take a group's keys and values as jointly normal. Its part in a query's softmax 
 - its values lean towards the keys that the query favours, by their covariance with the keys. The *slope* is that
   covariance, averaged over a head's groups.
 
-The mean stand-ins and the slope are from PISA (arXiv 2602.01077). Tokens here are the free ones, in their order, as
+The mean stand-ins and the slope are from PISA (arXiv 2602.01077). Tokens are
 [heads, tokens, head_dim].
 """
 
@@ -27,10 +27,13 @@ OUTLIER_KEYS, OUTLIER_VALUES = 2, 16
 
 
 class Groups(NamedTuple):
-    """Keys or values, and the mean of each group of the free ones."""
+    """Keys or values in their order."""
 
     tokens: Tensor
+    free: Tensor
+    """The free ones. Where they are a copy, it is contiguous: Ascend would copy a slice each time that it read one."""
     mean: Tensor
+    """Of each free group."""
 
 
 class Trust(NamedTuple):
@@ -58,8 +61,9 @@ class StandIns(NamedTuple):
     row_size: int
 
 
-def group_means(tokens: Tensor) -> Tensor:
-    return tokens.unflatten(1, (-1, GROUP_SIZE)).mean(2)
+def in_groups(tokens: Tensor, free: slice) -> Groups:
+    copy = tokens[:, free].contiguous()
+    return Groups(tokens, copy, copy.unflatten(1, (-1, GROUP_SIZE)).mean(2))
 
 
 def outlier_limit(sizes: Tensor, times: float) -> Tensor:
@@ -94,10 +98,10 @@ def logit_variance(query_squares: Tensor, key_variance: Tensor, scale: float, dt
 
 
 def summarise(
-    query: Tensor, key: Groups, value: Groups, kept: Tensor, trust: Trust, row_size: int, scale: float
+    rows: Tensor, queries: int, key: Groups, value: Groups, kept: Tensor, trust: Trust, scale: float
 ) -> StandIns:
-    """`kept` is bool [heads, rows, groups]."""
-    keys, values = (for_estimates(each.tokens).unflatten(1, (-1, GROUP_SIZE)) for each in (key, value))
+    """`rows` is [heads, rows, row size, head_dim], with zeros after the `queries`. `kept` is [heads, rows, groups]."""
+    keys, values = (for_estimates(each.free).unflatten(1, (-1, GROUP_SIZE)) for each in (key, value))
     residual = keys - key.mean[:, :, None].to(keys.dtype)
     key_variance = _sum_of_squares(residual, 2) / GROUP_SIZE
     key_factor = within(key_variance.sum(-1), trust.key_limit)
@@ -106,8 +110,8 @@ def summarise(
     residual *= (trust.weight * key_factor * value_factor * (scale / GROUP_SIZE))[..., None, None].to(keys.dtype)
     slope = residual.flatten(1, 2).mT @ values.flatten(1, 2)
 
-    row_lengths = block_lengths(query.shape[1], row_size, query.device)[:, None]
-    query_squares = _sum_of_squares(split_blocks(for_estimates(query), row_size), 2) / row_lengths
+    row_size = rows.shape[2]
+    query_squares = _sum_of_squares(for_estimates(rows), 2) / block_lengths(queries, row_size, rows.device)[:, None]
     variance = logit_variance(query_squares, key_variance * key_factor[..., None], scale, keys.dtype)
     bias = lift(variance).add_((GROUP_SIZE * value_factor.sqrt()).log()[:, None])
     return StandIns(key.mean, value.mean, bias.masked_fill_(kept, ABSENT), slope, row_size)

@@ -50,12 +50,10 @@ class Stages:
         query = take(call.query, query_index[:, budget.free_queries])
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
         kept = from_bits(selection.bits, key.mean.shape[1])
-        keys, values = (Groups(each.tokens[:, budget.free_keys], each.mean) for each in (key, value))
-        stand_ins = compensation.summarise(
-            query, keys, values, kept, selection.trust, budget.block_shape[0], call.scale
-        )
-        skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
-        skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
+        rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
+        stand_ins = compensation.summarise(rows, count, key, value, kept, selection.trust, call.scale)
+        skipped, skipped_lse = self.attend_stand_ins(rows.flatten(1, 2), stand_ins, call.scale)
+        skipped = compensation.add_first_order(skipped, rows.flatten(1, 2), stand_ins.slope)
         exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)
         for span in budget.dense_queries:
             queries = take(call.query, query_index[:, span])

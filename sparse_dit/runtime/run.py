@@ -78,6 +78,7 @@ class Run:
             return
         self._most_calls = max(self._most_calls, self.tally.calls - self._calls_before_step)
         self.index, self._calls_before_step = index, self.tally.calls
+        self.tally.pace.mark(self.tally.calls, self.tally.sparse_calls)
         if self._step_config() is None:
             self.held.clear()
         self.held.drop_expired(index, self.total)
@@ -99,12 +100,16 @@ class Run:
         if not self._explained and self.index + 1 == self.total and (shortfall := self._shortfall()):
             self.warn(shortfall)
 
-    def route(self, query: Tensor) -> Route:
-        """`query` is [batch, heads, tokens, head_dim], in the dtype that attention will run in."""
-        kind = query.device, query.dtype, query.shape[1], query.shape[3]
+    def route(self, query: Tensor, tokens: int) -> Route:
+        """For `tokens` keys. `query` is [batch, heads, any, head_dim], in the dtype that attention will run in."""
+        kind = query.device, query.dtype, query.shape[1], query.shape[3], tokens
         if kind not in self._routes:
             steps = range(self._sparse_steps.stop) if self._early and self.total else self._sparse_steps
-            route = self._routes[kind] = resolve(query, self.config, len(steps))
+            example = query.new_empty(()).expand(*query.shape[:2], tokens, query.shape[3])
+            route = self._routes[kind] = resolve(example, self.config, len(steps))
+            if self.tally.pace.device is None and self.total is not None:
+                self.tally.pace.device = query.device
+                self.tally.pace.mark(self.tally.calls, self.tally.sparse_calls)
             if route.precision_note:
                 self.warn(route.precision_note)
                 self.tally.add_note(route.precision_note)
@@ -114,7 +119,7 @@ class Run:
         """Why a call on `tokens` keys runs dense, or None if it may be sparse."""
         if not skips_blocks(self.config):
             return reasons.NO_SPARSITY
-        route = self.route(query)
+        route = self.route(query, tokens)
         if route.dense_reason or tokens < route.min_tokens:
             return route.dense_reason or reasons.too_short(route.min_tokens)
         if self._step_config() is None:
@@ -126,7 +131,7 @@ class Run:
     def dense_backend(self, query: Tensor, tokens: int, host_has_chosen: bool = False) -> Backend | None:
         """What takes a dense call, or None to leave it to the host's own attention."""
         if self.config.precision != "native":
-            route = self.route(query)
+            route = self.route(query, tokens)
             if route.backend.precision == self.config.precision and tokens >= route.min_tokens:
                 self.tally.precision = route.backend.precision
                 return route.backend
@@ -142,7 +147,7 @@ class Run:
         """Whether a call that may be sparse has any block to skip."""
         config = self._step_config()
         assert config is not None
-        budgets = engine.budgets(query, layouts, config, self.route(query))
+        budgets = engine.budgets(query, layouts, config, self.route(query, layouts[0].tokens))
         for budget, layout in zip(budgets, layouts, strict=True):
             if budget.overdrawn and layout.grid is not None:
                 self._explain(engine.overdrawn_warning(budget, config.sparsity), prefix="")
@@ -163,7 +168,7 @@ class Run:
 
         `counted` is False for the later parts of a call that a layer makes one sample at a time.
         """
-        config, route, slots = self._step_config(), self.route(query), None
+        config, route, slots = self._step_config(), self.route(query, key.shape[2]), None
         assert config is not None
         if route.method == "clustered":
             holders = (Holder(place.transformer, sample) for sample in samples())
@@ -214,8 +219,8 @@ def count_pairs(query: Tensor, key: Tensor) -> int:
 
 
 def refuse_graph_capture(query: Tensor) -> None:
-    if query.is_cuda and torch.cuda.is_current_stream_capturing():
+    if query.device.type in ("cuda", "npu") and torch.get_device_module(query.device).is_current_stream_capturing():
         raise RuntimeError(
-            "sparse attention cannot be captured in a CUDA graph, because it changes from step to step. Run the "
+            "sparse attention cannot be captured in a CUDA graph or an NPU graph, because it changes from step to step. Run the "
             "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
         )

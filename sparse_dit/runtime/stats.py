@@ -1,13 +1,14 @@
 """What a run did: its sparse and dense calls, why the dense ones were dense, and the sparsity achieved."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_dit.runtime.engine import Result
+from sparse_dit.runtime.pace import Pace
 from sparse_dit.runtime.route import Route
 
 
@@ -31,6 +32,8 @@ class Stats:
     """Share of the whole run's token pairs not computed exactly, dense calls included."""
     precision: str = "native"
     """What attention was computed in: "8bit" if any call was."""
+    slower: str | None = field(default=None, compare=False)
+    """Set if the sparse steps took longer than the dense ones, with the setting to change."""
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, in types that JSON can hold."""
@@ -48,6 +51,7 @@ class Stats:
             ("dense calls", str(self.dense_calls)),
             *(("", f"{count}: {reason}") for reason, count in self.dense_reasons.items()),
             *(("note", note) for note in self.notes),
+            *([("slower", self.slower)] if self.slower else []),
         ]
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:{width}}  {text}" for label, text in rows)
@@ -60,7 +64,8 @@ class Tally:
         self.calls = self.sparse_calls = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
-        self._total_pairs = 0
+        self.pace = Pace()
+        self._longest = self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
         self._routes: dict[tuple[str, str], None] = {}
         self._notes: dict[str, None] = {}
@@ -73,6 +78,7 @@ class Tally:
         self._kept_pairs[device] = self._kept_pairs.get(device, 0) + result.kept_pairs
         self._total_pairs += result.total_pairs
         self._sparse_size += size
+        self._longest = max(self._longest, result.output.shape[2])
         self.calls += counted
         self.sparse_calls += counted
         self.precision = route.backend.precision
@@ -110,6 +116,16 @@ class Tally:
             notes=tuple(self._notes),
             run_sparsity=achieved * sparse_share,
             precision=self.precision,
+            slower=self._slower(),
+        )
+
+    def _slower(self) -> str | None:
+        if (slowdown := self.pace.slowdown()) is None:
+            return None
+        cheaper = ", or try method='pooled'" if any(method == "clustered" for _, method in self._routes) else ""
+        return (
+            f"the sparse steps took {slowdown:.2f} times as long as the dense ones. "
+            f"Set min_tokens above {self._longest} to leave this size dense{cheaper}"
         )
 
     def _achieved(self) -> float:

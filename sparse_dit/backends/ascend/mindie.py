@@ -12,6 +12,8 @@ from sparse_dit.core.packing import repeat_heads
 
 BLOCK_SIZE = 128
 COLUMN_ALIGNMENT = 32
+MOST_TOKENS = 1024 * BLOCK_SIZE
+"""Its kernel has room for 1,024 blocks a side, and nothing checks that."""
 NO_WINDOW = 214_748_647
 """The operator's own default for `pre_tokens`. That of `next_tokens` is 0."""
 
@@ -32,6 +34,8 @@ class MindieBackend(AscendBackend):
     def limit(self, query: Tensor, block_shape: BlockShape, causal: bool, return_lse: bool) -> str | None:
         if query.shape[3] not in (64, 128):
             return f"its limits are undocumented, so it is given only a head size of 64 or 128, not {query.shape[3]}"
+        if query.shape[2] > MOST_TOKENS:
+            return f"it takes at most {MOST_TOKENS} tokens, not {query.shape[2]}"
         if block_shape != (BLOCK_SIZE, BLOCK_SIZE):
             return "it takes only 128x128 blocks, not {}x{}".format(*block_shape)
         return "it returns no log-sum-exp (LSE), which return_lse and method='clustered' need" if return_lse else None
@@ -65,7 +69,9 @@ class MindieBackend(AscendBackend):
         causal: bool,
         return_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        heads = query.shape[1]
+        heads, longest = query.shape[1], max(query.shape[2], key.shape[2])
+        if longest > MOST_TOKENS:
+            raise ValueError(f"backend 'mindie' takes at most {MOST_TOKENS} tokens, not {longest}. Use backend='npu'")
         filler = mask.new_zeros(*mask.shape[:3], -mask.shape[3] % COLUMN_ALIGNMENT)
         output = self.operator()(
             query.contiguous(),

@@ -74,14 +74,17 @@ def measure_latency(
 
 def _timed_run(runner: Runner, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
     """One run of the stock pipeline, or of the sparse one if there is a `config`."""
-    if config and protocol.per_step is not None:
-        config = config.replace(dense_steps=0, dense_last_steps=0)
+    steps = protocol.per_step
+    if config and steps is not None:
+        # Where the early steps are not the stock ones, one of them is timed too.
+        early_steps = int(bool(config.dense_steps) and (config.precision != "native" or config.early_sparsity > 0))
+        config, steps = config.replace(dense_steps=early_steps, dense_last_steps=0), steps + early_steps
     # What the last run left in reference cycles would count towards this one's peak.
     gc.collect()
     graphs = compiled_graphs()
     with nullcontext() if config is None else runner.sparse(config) as processor:
         with peak_memory(runner.device) as memory:
-            stages = runner.run(stop_after=protocol.per_step)
+            stages = runner.run(stop_after=steps)
         stats = None if processor is None else processor.stats().to_dict()
     sparse_steps: list[int] = []
     ordering_steps: list[int] = []
