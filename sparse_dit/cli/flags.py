@@ -33,7 +33,7 @@ def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
         "--config",
         action="append",
         metavar="NAME",
-        help="a named config such as fast, or a YAML file such as the one saved beside a clip. Repeat it: the later wins",
+        help="a named config such as fast, or a YAML file of settings. Given several times, the later wins",
     )
     for setting in fields(SparseConfig):
         if setting.name not in skip:

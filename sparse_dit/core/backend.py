@@ -16,6 +16,8 @@ class Backend(Operator):
     unit_size: int | None = GROUP_SIZE
     """The fewest keys that `clustered` can choose on it, or None if it takes whole blocks only."""
     min_tokens: int = 0
+    pooled_when_short: bool = False
+    """Whether the default method is `pooled` where only that would beat dense attention."""
     has_lse: bool = True
     """Whether it is meant to return the log-sum-exp, which `clustered` needs."""
     precision: str = "native"

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from sparse_dit.core import compensation, runs, scoring
-from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Groups, StandIns
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
@@ -60,11 +60,10 @@ class Stages:
             dense = call.backend.dense(queries[None], key.tokens[None], value.tokens[None], call.scale)
             # Pinned tokens keep their places in every order.
             unpack(dense[0], span.start, call.query_layout, call.output)
-        self.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse)
+        self.merge_and_scatter(call, order, exact, exact_lse, skipped[:, :count], skipped_lse[:, :count])
 
     def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
-        ordered = take(tokens, index)
-        return Groups(ordered, compensation.group_means(ordered[:, free]))
+        return compensation.in_groups(take(tokens, index), free)
 
     def attend_stand_ins(self, query: Tensor, stand_ins: StandIns, scale: float) -> tuple[Tensor, Tensor]:
         return compensation.attend_stand_ins(query, stand_ins, scale)

@@ -40,6 +40,11 @@ def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route
         reason := backends.why_not_clustered(config.backend, backend, query, config.block_shape)
     ):
         method, notes = "pooled", (*notes, f"the method is pooled: {reason}")
+    elif config.method is None and config.min_tokens is None and backend.pooled_when_short:
+        least = backend.break_even(query, steps)
+        if backend.break_even(query, None) <= query.shape[2] < least:
+            reason = f"over {steps} sparse steps, clustered is estimated to gain nothing below {least} tokens"
+            method, notes = "pooled", (*notes, f"the method is pooled: {reason}")
     min_tokens = config.min_tokens
     if min_tokens is None:
         min_tokens = backend.break_even(query, steps if method == "clustered" else None)

@@ -221,6 +221,7 @@ def count_pairs(query: Tensor, key: Tensor) -> int:
 def refuse_graph_capture(query: Tensor) -> None:
     if query.device.type in ("cuda", "npu") and torch.get_device_module(query.device).is_current_stream_capturing():
         raise RuntimeError(
-            "sparse attention cannot be captured in a CUDA graph or an NPU graph, because it changes from step to step. Run the "
-            "transformer outside the capture, or compile with mode='max-autotune-no-cudagraphs' or the default mode"
+            "sparse attention cannot be captured in a CUDA graph or an NPU graph, because it changes from step to "
+            "step. Run the transformer outside the capture, or compile with "
+            "mode='max-autotune-no-cudagraphs' or the default mode"
         )

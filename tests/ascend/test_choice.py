@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from ascend.fakes import A5, SPARSE_OPERATORS
+from ascend.fakes import A5, FUSION, SPARSE_OPERATORS
 
 from sparse_dit import backends
 from sparse_dit.config import BACKENDS, SparseConfig
@@ -34,8 +34,8 @@ def test_the_table_has_every_name_that_the_settings_allow():
 def test_the_stock_operator_comes_first_and_is_checked_once(card):
     state = torch.get_rng_state()
     assert choose() == ("npu", ())
-    assert set(card.operators()) == {SPARSE_OPERATORS["npu"]}
-    assert min(call.key_tokens for call in card.calls) >= 8192
+    assert set(card.operators()) == {SPARSE_OPERATORS["npu"], FUSION}
+    assert min(call.key_tokens for call in card.calls if call.operator != FUSION) >= 8192
     assert torch.equal(torch.get_rng_state(), state)
     card.calls.clear()
     assert choose(QUERY[:, :1, :100]) == ("npu", ())
@@ -116,3 +116,40 @@ def test_a_method_runs_dense_where_auto_finds_no_operator():
     assert all("float32" in note for note in route.notes)
     assert resolve(QUERY, SparseConfig()).dense_reason is None
     assert resolve(QUERY.float(), SparseConfig(backend="torch")).dense_reason is None
+
+
+def test_an_operator_that_refuses_the_log_sum_exp_still_serves_pooled(card):
+    def operator(*args, softmax_lse_flag, **kwargs):
+        if softmax_lse_flag:
+            raise RuntimeError("not on this chip")
+        return card.npu_block_sparse_attention(*args, **kwargs)
+
+    card.torch_npu.npu_block_sparse_attention = operator
+    route = resolve(QUERY, SparseConfig())
+    assert (route.backend.name, route.method) == ("npu", "pooled")
+    assert "not on this chip" in route.notes[0]
+
+
+@pytest.mark.parametrize("soc_version", [220, 239, 250, 256, 259])
+def test_every_a2_and_a3_chip_is_accepted(card, soc_version):
+    card.soc_version = soc_version
+    assert [backends.load(name).refusal(QUERY, None) for name in backends.ASCEND] == [None] * 3
+
+
+def test_mindie_refuses_more_tokens_than_its_kernel_has_room_for():
+    refusals = [backends.load("mindie").refusal(QUERY[:, :, :1].expand(1, 2, n, 64), None) for n in (131_072, 131_073)]
+    assert refusals == [None, "it takes at most 131072 tokens, not 131073"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "steps", "method", "is_sparse"),
+    [
+        (32_760, 40, "clustered", True),
+        (16_384, 3, "pooled", True),
+        (32_760, 3, "clustered", True),
+        (4096, 3, "clustered", False),
+    ],
+)
+def test_the_default_method_follows_the_length_of_the_sequence_and_of_the_run(tokens, steps, method, is_sparse):
+    route = resolve(QUERY[:, :, :1].expand(1, 2, tokens, 64), SparseConfig(backend="npu"), steps)
+    assert (route.method, tokens >= route.min_tokens) == (method, is_sparse)

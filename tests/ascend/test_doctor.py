@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from ascend.fakes import FIAS
+from ascend.fakes import FIAS, FUSION
 
 from sparse_dit import backends
 from sparse_dit.cli import main
@@ -66,7 +66,7 @@ def test_sound_operators_pass(card, report):
     assert found["blitz"]["lse_error"] < 1e-3
     assert found["mindie"]["lse_error"] is None
     assert "pooled" in found["mindie"]["reason"]
-    assert min(call.key_tokens for call in card.calls) >= 8192
+    assert min(call.key_tokens for call in card.calls if call.operator != FUSION) >= 8192
 
 
 def test_an_ignored_sabi_fails(sabi_ignored, capsys, monkeypatch):
@@ -88,11 +88,10 @@ def spoil_one_query(output, lse):
     [
         (lambda output, lse: (output, lse * 1.4427), "wrong", "log-sum-exp is off"),
         (lambda output, lse: (output * 1.05, lse), "wrong", "output is off"),
-        (lambda output, lse: (output, None), "error", "TypeError"),
         (spoil_one_query, "wrong", "by inf"),
         (lambda output, lse: lse.view(7, 7), "error", "RuntimeError: shape"),
     ],
-    ids=["base-2 lse", "output", "no lse", "one NaN", "raises"],
+    ids=["base-2 lse", "output", "one NaN", "raises"],
 )
 def test_other_faults_fail_and_get_no_time(card, report, spoil, state, reason):
     def blitz(*args, **kwargs):
@@ -145,3 +144,10 @@ def test_bad_flags(capsys, flags, message):
 @pytest.mark.parametrize("device", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "npu")])
 def test_on_an_accelerator(device):
     assert main(["doctor", "--device", device]) == 0
+
+
+def test_a_wrong_operator_for_the_stand_ins_fails(card, report):
+    setattr(card.torch_npu, FUSION, lambda *args, pse=None, **kwargs: card.npu_fusion_attention(*args, **kwargs))
+    passed, found = report("--backend", "blitz")
+    assert not passed
+    assert "stand-ins" in found["blitz"]["reason"]

@@ -5,7 +5,7 @@ import functools
 import pytest
 import tiny_pipes
 import torch
-from ascend.fakes import FIAS, SPARSE_OPERATORS
+from ascend.fakes import FIAS, FUSION, SPARSE_OPERATORS
 from contract import assert_matches
 
 from sparse_dit import SparseAttnProcessor, SparseConfig, backends
@@ -67,7 +67,8 @@ def test_fias_comes_first_and_then_the_sparse_operator(card, monkeypatch, family
     check_against_reference(monkeypatch, family, "cpu", backend, method)
     tokens = KEY_TOKENS[family]
     assert card.calls[:3] == [(FIAS, tokens, tokens)] * 3
-    (sparse,) = (call for call in card.calls[3:] if call.operator != FIAS)
+    (sparse,) = (call for call in card.calls[3:] if call.operator not in (FIAS, FUSION))
+    assert (FUSION in card.operators()) == (method == "clustered")
     assert sparse.operator == SPARSE_OPERATORS[backend]
     # In a sparse call, FIAS has only the text's rows and the few queries by which an order is chosen.
     assert all(call.query_tokens <= 128 for call in card.calls[3:] if call.operator == FIAS)

@@ -182,6 +182,7 @@ def test_stats_as_a_table_and_as_json(caplog):
         _, stats = sparse_result("wan_t2v")
     assert caplog.messages.count("sparsity 0.3 on 2 layers of WanPipeline") == 1
     assert json.loads(json.dumps(stats.to_dict())) == {
+        "slower": stats.slower,
         "sparse_calls": 6,
         "dense_calls": 10,
         "dense_reasons": {"dense step": 4, "dense layer": 6},

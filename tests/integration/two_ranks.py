@@ -53,7 +53,7 @@ def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
     kwargs["num_inference_steps"] = 2 + (name == "minimax_h3")
     dense = run(pipe, kwargs)
     processor = attach(pipe, budget="row")
-    alone, alone_stats = run(pipe, kwargs), processor.stats().to_dict()
+    alone, alone_stats = run(pipe, kwargs), processor.stats().to_dict() | {"slower": None}
     if set_up == "ours last":
         processor.detach()
     spread_pipeline(pipe)
@@ -63,7 +63,12 @@ def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
         for block in pipe.transformer.blocks:
             block.attn1.compile(backend="eager", fullgraph=True)
     shared = run(pipe, kwargs)
-    return {"dense": dense, "alone": alone, "shared": shared, "stats": [alone_stats, processor.stats().to_dict()]}
+    return {
+        "dense": dense,
+        "alone": alone,
+        "shared": shared,
+        "stats": [alone_stats, processor.stats().to_dict() | {"slower": None}],
+    }
 
 
 def ring(ours_first):

@@ -20,10 +20,15 @@ class AscendBackend(Backend):
     # Not measured by us. In Blitz's published times, sparsity 0.7 loses at 4,096 tokens and wins at 10,000.
     min_tokens = 8192
     unit_size = None
+    pooled_when_short = True
     chips: tuple[str, ...] = ("A2", "A3")
     source: tuple[str, str]
     """The module that brings the operator, and the operator's name."""
     installation: str
+
+    def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
+        # Fitted to `scripts/ascend_cost_model.py`: a first order takes about as long as dense attention at 40,000.
+        return self.min_tokens + (40_000 // ordered_calls if ordered_calls else 0)
 
     def operator(self) -> Any:
         """The operator as it is now, or None."""

@@ -97,7 +97,7 @@ def _moved(stages: Stages, backend: Operator, device: torch.device, dtype: torch
     tokens, lse, index = tokens.to(device).transpose(0, 1), lse.to(device), index.to(device)
     budget = Budget(300, 300, (128, 128), Border(left=1, right=1), keep=1)
     call = Call(tokens, tokens, tokens, torch.zeros_like(tokens), layout, layout, budget, backend, 1.0)
-    ordered, mean = stages.gather_groups(tokens, index, budget.free_keys)
+    ordered, _, mean = stages.gather_groups(tokens, index, budget.free_keys)
     stages.merge_and_scatter(call, Order(index, index), ordered.clone(), lse[0], tokens.contiguous(), lse[1])
     return [result.cpu().float() for result in (ordered, mean, call.output)]
 

@@ -98,7 +98,7 @@ def gather_groups(tokens: Tensor, index: Tensor, free: slice) -> Groups:
         HEAD_DIM=tokens.shape[2],
         GROUP=GROUP_SIZE,
     )
-    return Groups(ordered, mean)
+    return Groups(ordered, ordered[:, free].contiguous(), mean)
 
 
 def merge_and_scatter(

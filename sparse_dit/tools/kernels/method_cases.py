@@ -9,10 +9,10 @@ import torch
 from sparse_dit.api.attention import SparseAttention
 from sparse_dit.config import SparseConfig
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Groups, Trust
+from sparse_dit.core.compensation import Trust
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import pack, source_index, take
 from sparse_dit.core.selection import with_pins
@@ -99,15 +99,15 @@ def _clustered_error(bench: Bench, call: Call, stages: Stages) -> float:
     key_index, row_size = source_index(order.key, call.key_layout), budget.block_shape[0]
     query = take(call.query, query_index).cpu().float()
     key, value = (take(tokens, key_index).cpu().float() for tokens in (call.key, call.value))
-    keys, values = (
-        Groups(free, compensation.group_means(free)) for free in (key[:, budget.free_keys], value[:, budget.free_keys])
-    )
+    keys, values = (compensation.in_groups(tokens, budget.free_keys) for tokens in (key, value))
     kept = from_bits(selection.bits.cpu(), keys.mean.shape[1])
     pins = budget.free_keys.start // GROUP_SIZE, count_blocks(budget.key_tokens - budget.free_keys.stop, GROUP_SIZE)
     probes, exact, exact_lse = bench.masked(query, key, value, with_pins(kept, *pins), (row_size, GROUP_SIZE))
 
     trust = Trust(*(part.cpu() for part in selection.trust))
-    stand_ins = compensation.summarise(query, keys, values, kept, trust, row_size, call.scale)
+    stand_ins = compensation.summarise(
+        split_blocks(query, row_size), query.shape[1], keys, values, kept, trust, call.scale
+    )
     stand_ins = stand_ins._replace(bias=stand_ins.bias[:, probes // row_size], row_size=1)
     skipped, skipped_lse = compensation.attend_stand_ins(query[:, probes], stand_ins, call.scale)
     skipped = compensation.add_first_order(skipped, query[:, probes], stand_ins.slope)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from sparse_dit import backends
+
 _ACCELERATORS = ("npu", "cuda", "mps")
 _HOW_TO_GET = {
     "npu": "install CANN and the npu extra",
@@ -14,6 +16,8 @@ _HOW_TO_GET = {
 
 def choose_device(name: str | None) -> torch.device:
     """The named device, if it is there. None gives the first accelerator present, or the CPU."""
+    if hasattr(torch, "npu"):
+        backends.import_operators()
     if name is None:
         return torch.device(next(filter(_count, _ACCELERATORS), "cpu"))
     kind, _, index = name.partition(":")
