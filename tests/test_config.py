@@ -127,7 +127,7 @@ def test_a_file_of_comments_gives_the_defaults(load):
         ("generation:\n  seed: 1\n  sparsity: 0.5", "sparsity has no effect under generation"),
         ("format_version: 3\nnew_setting: 1", "upgrade sparse-dit"),
         ("sparsity: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
-        pytest.param("sparsity: " + "[" * 600, "not plain YAML", id="deep"),
+        pytest.param("sparsity: " + "[" * 600, "write one `key: value` on each line", id="deep"),
         pytest.param("#" * (2**20 + 1), "larger than the limit", id="large"),
     ],
 )

@@ -49,7 +49,7 @@ class Stages:
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         query = take(call.query, query_index[:, budget.free_queries])
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
-        kept = from_bits(selection.bits, key.mean.shape[1])
+        kept = from_bits(selection.bits, key.mean.shape[1]).contiguous()
         rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
         stand_ins = compensation.summarise(rows, count, key, value, kept, selection.trust, call.scale)
         skipped, skipped_lse = self.attend_stand_ins(rows.flatten(1, 2), stand_ins, call.scale)

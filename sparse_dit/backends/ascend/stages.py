@@ -29,7 +29,7 @@ class AscendStages(Stages):
         padded_rows = count_blocks(rows, samples) * samples
         # The bias goes in the query's type, which is most exact near zero.
         peak = stand_ins.bias.amax(-1, keepdim=True)
-        bias = (stand_ins.bias - peak).clamp_(min=LEAST_BIAS).to(query.dtype)
+        bias = (stand_ins.bias - peak).to(query.dtype).clamp_(min=LEAST_BIAS)
         output, lse = self.attend_with_bias(
             _padded(query, padded_rows * stand_ins.row_size).view(heads * samples, -1, stand_ins.row_size, head_dim),
             stretch(stand_ins.key * scale, samples, 0)[:, None].contiguous(),
