@@ -17,6 +17,8 @@ CPU_CHUNK_KEYS = 6144
 DEVICE_CHUNK_KEYS = 262_144
 SHORTEST_IN_CHUNK = 0.9
 """A chunk's rows are padded to the longest, so one much shorter than that starts the next chunk."""
+FUSED_DEVICES = ("cpu",)
+"""Where SDPA's own kernel gives the log-sum-exp. Other devices attend by plain products."""
 LOG2_E = math.log2(math.e)
 
 
@@ -115,8 +117,7 @@ class ChunkAttention:
     """Dense attention for one chunk after another, in buffers made once: fresh pages cost a CPU more than the copy."""
 
     def __init__(self, query: Tensor, most_keys: int, query_size: int, scale: float) -> None:
-        # Only SDPA's own kernel puts a CPU's half-precision units to use. In float32, plain products beat it.
-        self.fused = query.device.type == "cpu" and query.dtype != torch.float32
+        self.fused = query.device.type in FUSED_DEVICES
         self.dtype, self.scale = query.dtype if self.fused else torch.float32, scale
         self._gathered = query.new_empty((2 if self.fused else 1, most_keys, query.shape[-1]), dtype=self.dtype)
         self._logits = query.new_empty(0 if self.fused else most_keys * query_size, dtype=torch.float32)

@@ -128,14 +128,20 @@ def attend_stand_ins(query: Tensor, stand_ins: StandIns, scale: float) -> tuple[
     """Softmax attention over the stand-ins alone, and its log-sum-exp [heads, tokens], both float32."""
     row_size, heads = stand_ins.row_size, len(query)
     mean_key, mean_value = stand_ins.key.float() * scale, stand_ins.value.float()
+    if query.device.type == "cpu":
+        rows = split_blocks(query.float(), row_size)
+        keys, values = (each[:, None].expand(-1, rows.shape[1], -1, -1) for each in (mean_key, mean_value))
+        # The kernel behind SDPA, which has the log-sum-exp that SDPA throws away.
+        attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        output, lse = attend(rows, keys, values, attn_mask=stand_ins.bias[:, :, None], scale=1.0)
+        return output.flatten(1, 2)[:, : query.shape[1]], lse.flatten(1)[:, : query.shape[1]]
     step = chunk_rows(query, heads * row_size * max(mean_key.shape[1:]))
     outputs, lses = [], []
     for queries, bias in zip(query.split(step * row_size, 1), stand_ins.bias.split(step, 1), strict=True):
         logits = split_blocks(queries.float(), row_size).flatten(1, 2) @ mean_key.mT
         logits.unflatten(1, (-1, row_size)).add_(bias[:, :, None])
         row_max = logits.amax(-1, keepdim=True)
-        # Denormal numbers are slow on a CPU, and a weight this small is as good as none.
-        weights = logits.sub_(row_max).clamp_(min=-60).exp_()
+        weights = logits.sub_(row_max).exp_()
         mass = weights.sum(-1, keepdim=True)
         outputs.append((weights @ mean_value).div_(mass))
         lses.append((row_max + mass.log())[..., 0])

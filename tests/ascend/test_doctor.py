@@ -44,7 +44,7 @@ def test_a_machine_with_only_a_cpu(capsys):
         f"torch {torch.__version__}",
         "reference ok float32 128x128",
         "torch ok float32 128x128",
-        "1.00x 1.00x 1.00x triton unavailable",
+        "1.00x 4.00x 4.00x triton unavailable",
         "8,269 tokens",
         "triton: it needs an NVIDIA GPU",
         "npu: torch_npu is not installed. Install CANN",

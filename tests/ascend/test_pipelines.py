@@ -72,7 +72,7 @@ def test_fias_comes_first_and_then_the_sparse_operator(card, monkeypatch, family
     assert sparse.operator == SPARSE_OPERATORS[backend]
     # In a sparse call, FIAS has only the text's rows and the few queries by which an order is chosen.
     assert all(call.query_tokens <= 128 for call in card.calls[3:] if call.operator == FIAS)
-    assert {call.key_tokens for call in card.calls} == {tokens}
+    assert {call.key_tokens for call in card.calls if call.operator != FUSION} == {tokens}
 
 
 @pytest.mark.npu
@@ -110,7 +110,7 @@ def test_hunyuan_video_at_720p_has_the_border_of_the_blitz_benchmark(card, query
     config = SparseConfig(dense_frame_rows=True, block_shape=block_shape, method="pooled", backend="blitz")
     assert make_budget(HUNYUAN_720P, 118_806, config, block_shape).border == (FIRST_FRAME_BLOCKS[key_size], 1, top, 1)
 
-    query = torch.empty(1, 3, HUNYUAN_720P.tokens, 128, dtype=torch.bfloat16, device="meta")
+    query = torch.empty(1, 2, HUNYUAN_720P.tokens, 128, dtype=torch.bfloat16, device="meta")
     engine.attend(query, query, query, [HUNYUAN_720P], config, resolve(query, config))
     exact_rows = [call.query_tokens for call in card.calls if call.operator == FIAS]
     assert sum(exact_rows) == top * query_size + 118_806 % query_size

@@ -16,9 +16,13 @@ class TestTorch(Contract):
 
 
 class TestTorchInFloat32(Contract):
-    """The path that every device but a CPU takes in half precision too."""
+    """By plain products, as every device but a CPU attends."""
 
     backend, dtype = "torch", torch.float32
+
+    @pytest.fixture(autouse=True)
+    def without_the_cpus_kernel(self, monkeypatch):
+        monkeypatch.setattr("sparse_dit.backends.portable.FUSED_DEVICES", ())
 
 
 @pytest.mark.cuda
@@ -36,8 +40,8 @@ class Work(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.exp2_.default:
-            self.pairs += result.numel()
+        if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            self.pairs += args[0].shape[:3].numel() * args[1].shape[2]
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result
