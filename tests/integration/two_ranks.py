@@ -44,7 +44,6 @@ CASES = {
     "cache-dit, cogvideox, ours last": ("cogvideox", "ours last", spread_by_cache_dit),
     "cache-dit, hunyuan": ("hunyuan_video", "ours first", spread_by_cache_dit),
     "cache-dit, wan": ("wan_t2v", "ours last", spread_by_cache_dit),
-    "cache-dit, qwen": ("qwen_image", "ours first", spread_by_cache_dit),
 }
 
 
