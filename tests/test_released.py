@@ -9,6 +9,7 @@ import inspect
 import json
 import pickle
 import pickletools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ import torch
 import sparse_dit
 from sparse_dit import SparseAttention, SparseAttnProcessor, SparseConfig
 from sparse_dit.cli import main
+from sparse_dit.tools.accuracy.store import Case, open_store
 
 RELEASED = Path(__file__).parent / "data" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
@@ -93,3 +95,17 @@ def test_a_new_pickle_holds_a_versioned_config_and_no_private_class(used):
 def test_the_public_objects_pickle_as_their_settings(public_class):
     original = public_class("fast", dense_layers="0-2")
     assert pickle.loads(pickle.dumps(original)).config == original.config
+
+
+def test_a_released_accuracy_folder_opens_whole_and_keeps_what_it_holds(tmp_path):
+    folder = shutil.copytree(RELEASED / "accuracy", tmp_path / "accuracy")
+    saved = json.loads((folder / "results.json").read_text())
+    ((key, entry),) = saved["sparse"].items()
+    (dense,) = saved["dense"].values()
+    with open_store(folder, saved["conditions"], saved["environment"]) as store:
+        assert store.results == saved
+        assert store.dense(Case(dense["prompt"], dense["seed"])).shape == (2, 120, 156, 3)
+        assert SparseConfig.from_dict(entry["config"]) == SparseConfig.from_yaml(folder / "best.yaml")
+        store.entry(SparseConfig(sparsity=0.6))
+        store.save()
+    assert json.loads((folder / "results.json").read_text())["sparse"][key] == entry

@@ -14,6 +14,12 @@ pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = 0.06
 """Of the relative error. On random inputs, rounding the weights and the values to 3 bits gives 0.04."""
+INTERPRETED = (
+    "test_grouped_query_heads",
+    "test_empty_and_full_rows",
+    "test_skipped_blocks_leave_no_trace",
+    "test_memory_beyond_the_inputs_is_never_used",
+)
 
 
 def dense(*inputs):
@@ -22,6 +28,12 @@ def dense(*inputs):
 
 class TestEightBit(Contract):
     backend, device, precision, lse_tolerance = "triton", DEVICE, "8bit", 0.05
+
+    @pytest.fixture(autouse=True)
+    def only_some_in_the_interpreter(self, request):
+        is_inherited = request.node.originalname not in vars(TestEightBit)
+        if DEVICE == "cpu" and is_inherited and request.node.originalname not in INTERPRETED:
+            pytest.skip("needs an NVIDIA GPU: the interpreter would take minutes")
 
     def refusal(self, dtype, head_dim, block_shape, causal, return_lse):
         return None if head_dim in (64, 128) else "head sizes 64 and 128"

@@ -30,7 +30,8 @@ class Kernel:
             self._jitted.warmup(*arguments, grid=(1,), **named)[1, 1, 1]
 
         constants = [named.get(parameter.name) for parameter in self._jitted.params if parameter.is_constexpr]
-        recorded[(self, *constants, *map(type, (*arguments, *named.values())))] = compile_and_load
+        kinds = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
+        recorded[(self, *constants, *kinds)] = compile_and_load
 
 
 def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit) -> Kernel:

@@ -1,0 +1,13 @@
+format_version: 1
+sparsity: 0.5
+method: null
+top_p: null
+dense_steps: 20%
+dense_last_steps: 0
+dense_layers: 1
+sink_frames: 1
+recent_frames: 0
+dense_frame_rows: false
+block_shape: null
+min_tokens: 0
+backend: auto
