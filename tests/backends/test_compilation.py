@@ -11,15 +11,15 @@ import pytest
 pytest.importorskip("triton")
 
 TESTS = Path(__file__).parents[1]
-SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+# What is compiled for sm_80 must also fit sm_86, which has less.
+SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "head_dim", "precision"),
     [
-        (80, "bfloat16", 128, "native"),
-        (89, "float32", 128, "native"),
-        (89, "float16", 128, "8bit"),
+        (80, "float32", 128, "native"),
+        (89, "float16", 64, "8bit"),
         (90, "bfloat16", 128, "native"),
         (90, "float16", 64, "8bit"),
         (100, "bfloat16", 64, "8bit"),

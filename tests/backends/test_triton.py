@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from contract import Contract, assert_matches, masked_attention, random_mask
+from contract import BLOCK_SHAPES, Contract, assert_matches, masked_attention, random_mask
 
 from sparse_dit import block_sparse_attention
 
@@ -15,6 +15,11 @@ class TestTriton(Contract):
 
     def refusal(self, dtype, head_dim, block_shape, causal, return_lse):
         return None if head_dim in (64, 128) else "head sizes 64 and 128"
+
+    # The interpreter takes minutes over all 16, so it gets each size once on either side.
+    @pytest.mark.parametrize("block_shape", BLOCK_SHAPES if device == "cuda" else BLOCK_SHAPES[3:13:3], ids=str)
+    def test_every_block_shape_on_ragged_unequal_lengths(self, block_shape):
+        super().test_every_block_shape_on_ragged_unequal_lengths(block_shape)
 
 
 @pytest.mark.cuda

@@ -30,7 +30,7 @@ class Kernel:
             self._jitted.warmup(*arguments, grid=(1,), **named)[1, 1, 1]
 
         constants = [named.get(parameter.name) for parameter in self._jitted.params if parameter.is_constexpr]
-        kinds = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
+        kinds: list[Any] = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
         recorded[(self, *constants, *kinds)] = compile_and_load
 
 
