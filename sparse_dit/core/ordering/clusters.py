@@ -99,7 +99,9 @@ def _direction(sample: Tensor, metric: Tensor) -> Tensor:
         heights = gram @ heights.sign()
     heights = heights.float()
     best = heights.abs().sum(-2, keepdim=True).argmax(-1, keepdim=True)
-    return stretched.mT @ heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign().to(stretched.dtype)
+    sides = heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign()
+    # Searches often end on one direction or its opposite, and rounding must not decide which is taken.
+    return stretched.mT @ torch.where(sides[..., :1, :] < 0, -sides, sides).to(stretched.dtype)
 
 
 def _unit(matrices: Tensor) -> Tensor:
