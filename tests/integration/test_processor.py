@@ -277,7 +277,8 @@ def test_a_call_that_skips_nothing_is_the_models_own_and_the_run_says_so():
     processor = attach(pipe, sparsity=0.01)
     with pytest.warns(UserWarning, match="no call of the run was sparse: the pins and the budget") as warned:
         assert torch.equal(run(pipe, kwargs), stock) and torch.equal(run(pipe, kwargs), stock)
-    assert (len(warned), processor.stats().sparse_calls, processor.stats().run_sparsity) == (1, 0, 0)
+    ours = [warning for warning in warned if "sparse_dit" in str(warning.message)]
+    assert (len(ours), processor.stats().sparse_calls, processor.stats().run_sparsity) == (1, 0, 0)
 
 
 @pytest.mark.parametrize(
