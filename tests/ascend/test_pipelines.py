@@ -7,8 +7,9 @@ import tiny_pipes
 import torch
 from ascend.fakes import FIAS, FUSION, SPARSE_OPERATORS
 from contract import assert_matches
+from scenes import clumped
 
-from sparse_dit import SparseAttnProcessor, SparseConfig, backends
+from sparse_dit import SparseAttention, SparseAttnProcessor, SparseConfig, backends
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine
@@ -115,3 +116,34 @@ def test_hunyuan_video_at_720p_has_the_border_of_the_blitz_benchmark(card, query
     exact_rows = [call.query_tokens for call in card.calls if call.operator == FIAS]
     assert sum(exact_rows) == top * query_size + 118_806 % query_size
     assert sum(call.query_tokens for call in card.calls) == 118_806
+
+
+@pytest.mark.parametrize("backend", backends.ASCEND)
+def test_every_row_that_an_operator_gets_has_the_sink_and_the_recent_frame(card, monkeypatch, backend):
+    adapter, masks = type(backends.load(backend)), []
+    launch = adapter.launch
+
+    def record(self, query, key, value, mask, *rest):
+        masks.append(mask)
+        return launch(self, query, key, value, mask, *rest)
+
+    monkeypatch.setattr(adapter, "launch", record)
+    attention = SparseAttention(sparsity=0.7, recent_frames=1, backend=backend, min_tokens=0, dense_layers=0)
+    inputs = [tokens.bfloat16() for tokens in clumped(12 * 512)]
+    for step in (0, 1):
+        attention.set_step(step, 5)
+        attention(*inputs, layer=0, grid=(12, 16, 32))
+    (mask,) = masks
+    frame = mask.shape[3] // 12
+    assert mask[..., :frame].all() and mask[..., -frame:].all()
+    assert mask.float().mean().item() == pytest.approx(0.3, abs=0.04)
+    assert (card.operators()[0], card.operators()[-1]) == (FIAS, SPARSE_OPERATORS[backend])
+
+
+def test_a_dense_back_end_that_the_user_chose_takes_the_place_of_fias(card):
+    pipe, kwargs = tiny_pipes.FAMILIES["wan_t2v"]()
+    for block in pipe.transformer.blocks:
+        block.attn1.set_attention_backend("_native_math")
+    pipe.set_attn_processor(SparseAttnProcessor(sparsity=0, backend="npu"))
+    tiny_pipes.run(pipe, kwargs, num_inference_steps=1, guidance_scale=1.0)
+    assert card.calls == []
