@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from sparse_dit.core.blocks import stretch
 from sparse_dit.core.layout import Layout
 
 
@@ -70,4 +71,4 @@ def repeat_heads(tokens: Tensor, heads: int) -> Tensor:
     key_heads = tokens.shape[-3]
     if key_heads == heads:
         return tokens
-    return tokens.unsqueeze(-3).expand(*tokens.shape[:-2], heads // key_heads, -1, -1).flatten(-4, -3)
+    return stretch(tokens, heads // key_heads, -3)

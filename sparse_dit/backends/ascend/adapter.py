@@ -10,6 +10,7 @@ from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.dense import fused_attention
 from sparse_dit.backends.ascend.stages import AscendStages, TritonAscendStages, why_not_triton
 from sparse_dit.core.backend import Backend
+from sparse_dit.core.blocks import stretch
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.stages import Stages
 
@@ -83,7 +84,7 @@ class AscendBackend(Backend):
         row_kept = mask.any(-1, keepdim=True)
         mask = torch.cat([mask[..., :1].logical_or(row_kept.logical_not()), mask[..., 1:]], dim=-1)
         output, lse = self.launch(query, key, value, mask, block_shape, scale, causal, return_lse)
-        kept = row_kept.expand(-1, -1, -1, block_shape[0]).flatten(2)[..., : query.shape[2]]
+        kept = stretch(row_kept[..., 0], block_shape[0])[..., : query.shape[2]]
         return torch.where(kept[..., None], output, 0.0), None if lse is None else torch.where(kept, lse, -torch.inf)
 
     def attend_selected(
