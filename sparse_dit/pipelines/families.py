@@ -15,6 +15,11 @@ from sparse_dit.text import parsing
 _PATTERN = r"([\w.]+)\.\*((?:\.\w+)*)"
 
 
+def _heads_by_usual_names(config: Any) -> tuple[int, int] | None:
+    heads, size = (getattr(config, name, None) for name in ("num_attention_heads", "attention_head_dim"))
+    return (heads, size) if isinstance(heads, int) and isinstance(size, int) else None
+
+
 @dataclass(frozen=True)
 class Family:
     layers: tuple[str, ...]
@@ -33,11 +38,10 @@ class Family:
     """Its [tokens, tokens] mask is the outer product of the padding mask with itself."""
     text: Literal["first", "last"] | None = None
     """Where the text lies, if context parallelism splits it apart from the video."""
-
-    def heads(self, config: Any) -> tuple[int, int] | None:
-        """The number of heads and their size, if the model's config has them under the usual names."""
-        heads, size = (getattr(config, name, None) for name in ("num_attention_heads", "attention_head_dim"))
-        return (heads, size) if isinstance(heads, int) and isinstance(size, int) else None
+    doubles_video: bool = False
+    """Its last blocks attend over two versions of the video, one after the other, and over no text."""
+    heads: Callable[[Any], tuple[int, int] | None] = _heads_by_usual_names
+    """From the model's config: the number of heads and their size, if it says."""
 
     def find_layers(self, model: nn.Module) -> list[tuple[str, nn.Module, int]]:
         """(name, attention module, depth of its block) of each video self-attention layer."""
@@ -57,19 +61,32 @@ class Family:
 _ATTN1 = ("transformer_blocks.*.attn1",)
 _JOINT = ("transformer_blocks.*.attn",)
 _DOUBLE_THEN_SINGLE = (*_JOINT, "single_transformer_blocks.*.attn")
+_WAN = Family(("blocks.*.attn1",), geometry.wan)
+_COGVIDEOX = Family(_ATTN1, geometry.cogvideox, channel_dim=2, batches_guidance=True, text="first")
 _FLUX = Family(_DOUBLE_THEN_SINGLE, geometry.flux, reads="img_ids", channel_dim=2, text="first")
 
 FAMILIES = {
-    "WanTransformer3DModel": Family(("blocks.*.attn1",), geometry.wan),
+    "WanTransformer3DModel": _WAN,
     "WanVACETransformer3DModel": Family(
         ("blocks.*.attn1", "vace_blocks.*.attn1"), geometry.wan_vace, reads="control_hidden_states"
     ),
-    "SkyReelsV2Transformer3DModel": Family(("blocks.*.attn1",), geometry.wan),
+    "WanAnimateTransformer3DModel": replace(_WAN, locate=geometry.wan_animate),
+    "SkyReelsV2Transformer3DModel": _WAN,
+    "ChronoEditTransformer3DModel": _WAN,
+    "HeliosTransformer3DModel": replace(_WAN, locate=geometry.helios),
     "HunyuanVideoTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, geometry.hunyuan, text="last"),
     "HunyuanVideo15Transformer3DModel": Family(_JOINT, geometry.hunyuan, square_padding=True, text="last"),
-    "CogVideoXTransformer3DModel": Family(
-        _ATTN1, geometry.cogvideox, channel_dim=2, batches_guidance=True, text="first"
+    "HunyuanVideoFramepackTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, geometry.framepack),
+    "MotifVideoTransformer3DModel": Family(_DOUBLE_THEN_SINGLE, geometry.hunyuan, doubles_video=True, text="last"),
+    "Kandinsky5Transformer3DModel": Family(
+        ("visual_transformer_blocks.*.self_attention",),
+        geometry.kandinsky,
+        channel_dim=4,
+        heads=lambda config: (config.model_dim // sum(config.axes_dims), sum(config.axes_dims)),
     ),
+    "CogVideoXTransformer3DModel": _COGVIDEOX,
+    "ConsisIDTransformer3DModel": _COGVIDEOX,
+    "EasyAnimateTransformer3DModel": Family(_ATTN1, geometry.easyanimate, batches_guidance=True, text="first"),
     "MochiTransformer3DModel": Family(_ATTN1, geometry.mochi, batches_guidance=True, call_per_sample=True),
     "LTXVideoTransformer3DModel": Family(
         _ATTN1, geometry.ltx, reads="video_coords", channel_dim=2, batches_guidance=True
@@ -81,6 +98,14 @@ FAMILIES = {
     "MiniMaxH3Transformer3DModel": Family(_JOINT, geometry.minimax_h3, reads="position_ids", channel_dim=2),
     "FluxTransformer2DModel": _FLUX,
     "Flux2Transformer2DModel": _FLUX,
+    "ChromaTransformer2DModel": replace(_FLUX, square_padding=True),
+    "ZImageTransformer2DModel": Family(
+        ("layers.*.attention",),
+        geometry.z_image,
+        channel_dim=None,
+        batches_guidance=True,
+        heads=lambda config: (config.n_heads, config.dim // config.n_heads),
+    ),
     "QwenImageTransformer2DModel": Family(_JOINT, geometry.qwen_image, channel_dim=2, text="first"),
     "SD3Transformer2DModel": Family(
         (*_JOINT, "transformer_blocks.*.attn2"), geometry.sd3, batches_guidance=True, text="last"
@@ -122,6 +147,7 @@ def register_model(
         if not callable(locate):
             raise TypeError(f"locate is {locate!r}: pass a function of (config, arguments)")
         changes |= {"locate": functools.partial(geometry.located_by_user, locate), "reads": None, "channel_dim": None}
+        changes["heads"] = _heads_by_usual_names
     if like is None and (layers is None or locate is None):
         raise ValueError("register_model needs like='WanTransformer3DModel' or the like, or both layers and locate")
     _REGISTERED[model_class] = Family(**changes) if like is None else replace(_family_named(like), **changes)

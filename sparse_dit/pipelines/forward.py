@@ -104,8 +104,10 @@ class Forward:
             return UNSUPPORTED_MASK
         if self._geometry is None or not self._geometry.fits(tokens):
             return UNKNOWN_LAYOUT
-        grid, start, _ = self._geometry
-        stop = start + Layout(tokens, grid, start).video_tokens
-        if any(first < stop and last > start for padding in paddings for first, last in padding):
+        grid, starts = self._geometry.grid, self._geometry.starts or [self._geometry.before] * batch
+        if self.family.doubles_video and tokens == 2 * math.prod(grid):
+            grid = 2 * grid[0], *grid[1:]
+        rows = list(zip(starts, paddings, strict=True))
+        if any(first < start + math.prod(grid) and last > start for start, spans in rows for first, last in spans):
             return UNSUPPORTED_MASK
-        return [Layout(tokens, grid, start, padding) for padding in paddings]
+        return [Layout(tokens, grid, start, spans) for start, spans in rows]

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,6 +18,8 @@ class Geometry(NamedTuple):
     """Exact tokens in front of the video."""
     after: int | None = 0
     """Tokens behind it; None where their number varies from call to call."""
+    starts: tuple[int, ...] = ()
+    """The video's first token in each batch row, where that differs between rows. `before` is then the largest."""
 
     def fits(self, tokens: int) -> bool:
         rest = tokens - self.before - math.prod(self.grid)
@@ -37,6 +39,25 @@ def packed_geometry(grid: Grid, tokens: int, before: int = 0) -> Geometry | None
     """A video at the start of `tokens` packed latents, which follow `before` other tokens."""
     after = tokens - math.prod(grid)
     return Geometry(grid, before, after) if after >= 0 else None
+
+
+def after_history(chunk: Geometry, patch: Grid, names: Sequence[str], arguments: Arguments) -> Geometry:
+    """A chunk of a long video behind its earlier frames, which `names` hold at full, half and quarter resolution.
+
+    Those at the chunk's own resolution count as its first frames. Left exact, they would cap the sparsity near 0.6.
+    """
+    (frames, height, width), before = chunk.grid, 0
+    for level, name in enumerate(names):
+        if arguments.get(name) is None or arguments.get(f"indices_{name}") is None:
+            continue
+        sizes = zip(arguments[name].shape[2:], patch, strict=True)
+        # The coarse ones are padded to whole patches.
+        grid = [math.ceil(size / (step << level)) if level else size // step for size, step in sizes]
+        if level == 0 and grid[1:] == [height, width]:
+            frames += grid[0]
+        else:
+            before += math.prod(grid)
+    return Geometry((frames, height, width), before, chunk.after)
 
 
 def last_raster(coordinates: Tensor) -> Grid | None:
@@ -89,14 +110,40 @@ def wan_vace(config: Any, arguments: Arguments) -> Geometry:
     return Geometry((frames - references, height, width), before=references * height * width)
 
 
+def wan_animate(config: Any, arguments: Arguments) -> Geometry:
+    frames, height, width = wan(config, arguments).grid
+    # The first frame is the character's reference picture.
+    return Geometry((frames - 1, height, width), before=height * width)
+
+
+def helios(config: Any, arguments: Arguments) -> Geometry:
+    names = "latents_history_short", "latents_history_mid", "latents_history_long"
+    return after_history(wan(config, arguments), config.patch_size, names, arguments)
+
+
 def hunyuan(config: Any, arguments: Arguments) -> Geometry:
     patch = config.patch_size_t, config.patch_size, config.patch_size
     return Geometry(patch_grid(arguments["hidden_states"].shape[2:], patch), after=None)
 
 
+def framepack(config: Any, arguments: Arguments) -> Geometry:
+    names = "latents_clean", "latents_history_2x", "latents_history_4x"
+    return after_history(hunyuan(config, arguments), (1, 2, 2), names, arguments)
+
+
+def kandinsky(config: Any, arguments: Arguments) -> Geometry:
+    return Geometry(patch_grid(arguments["hidden_states"].shape[1:4], config.patch_size))
+
+
+def easyanimate(config: Any, arguments: Arguments) -> Geometry:
+    second_text = arguments.get("encoder_hidden_states_t5")
+    before = text_tokens(arguments) + (0 if second_text is None else second_text.shape[1])
+    return Geometry(patch_grid(arguments["hidden_states"].shape[2:], (1, config.patch_size, config.patch_size)), before)
+
+
 def cogvideox(config: Any, arguments: Arguments) -> Geometry:
     _, frames, _, height, width = arguments["hidden_states"].shape
-    patch = config.patch_size_t or 1, config.patch_size, config.patch_size
+    patch = getattr(config, "patch_size_t", None) or 1, config.patch_size, config.patch_size
     return Geometry(patch_grid((frames, height, width), patch), before=text_tokens(arguments))
 
 
@@ -161,6 +208,22 @@ def qwen_image(config: Any, arguments: Arguments) -> Geometry | None:
     # The layered model makes several pictures of one size, and only the last shape is a reference.
     frames *= max(len(shapes) - 1, 1) if getattr(config, "use_layer3d_rope", False) else 1
     return packed_geometry((frames, height, width), arguments["hidden_states"].shape[1], before=text_tokens(arguments))
+
+
+def z_image(config: Any, arguments: Arguments) -> Geometry | None:
+    patch = arguments["f_patch_size"], arguments["patch_size"], arguments["patch_size"]
+    rows, is_edit = arguments["x"], isinstance(arguments["x"][0], list)
+    grids = {patch_grid((row[-1] if is_edit else row).shape[1:], patch) for row in rows}
+    if len(grids) > 1:
+        return None
+    if not is_edit:
+        return Geometry(grids.pop(), after=None)
+    # In an edit the captions and the references come first, each filled up to a multiple of 32 tokens.
+    starts = []
+    for (*references, _), captions in zip(rows, arguments["cap_feats"], strict=True):
+        lengths = [1 if image is None else math.prod(patch_grid(image.shape[1:], patch)) for image in references]
+        starts.append(sum(length + -length % 32 for length in [*map(len, captions), *lengths]))
+    return Geometry(grids.pop(), max(starts), after=None, starts=tuple(starts))
 
 
 def sd3(config: Any, arguments: Arguments) -> Geometry:

@@ -13,7 +13,7 @@ from sparse_dit.core.inputs import traced_autocast
 from sparse_dit.pipelines import compiled
 from sparse_dit.pipelines.layer import Layer
 from sparse_dit.pipelines.ulysses import PARALLEL_KEYWORDS
-from sparse_dit.runtime.reasons import GRADIENTS, NOT_PLAIN, UNKNOWN_KEYWORD, UNSUPPORTED_MASK
+from sparse_dit.runtime.reasons import BLOCK_MASK, GRADIENTS, NOT_PLAIN, UNKNOWN_KEYWORD, UNSUPPORTED_MASK
 
 active = threading.local()
 """The `layer` whose processor is running in this thread, and the attention `calls` that it has made."""
@@ -104,6 +104,8 @@ def _intercept(
         reason = NOT_PLAIN
     elif unknown or attention_kwargs or len(parallel) > 1 or [name for name in others if name not in PARALLEL_KEYWORDS]:
         reason = UNKNOWN_KEYWORD
+    elif attn_mask is not None and not isinstance(attn_mask, Tensor):
+        reason = BLOCK_MASK
     elif attn_mask is not None and attn_mask.dtype != torch.bool:
         reason = UNSUPPORTED_MASK
     if reason is not None:

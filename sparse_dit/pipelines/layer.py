@@ -85,8 +85,9 @@ class Layer:
             pairs = count_pairs(shard.query, shard.key) * ranks
             self.count_dense(reason, call.number, pairs)
             if dense_backend is None:
-                # No later layer has a longer sequence than the first, but a later sample of this call may.
-                if is_first_call and reason != reasons.DENSE_LAYER and not self._call_per_sample:
+                # The first call speaks for the pass, unless a later one may have a longer sequence.
+                may_grow = self._call_per_sample or forward.family.doubles_video
+                if is_first_call and reason != reasons.DENSE_LAYER and not may_grow:
                     forward.left_to_model = reason, pairs
                 return None
 

@@ -197,7 +197,9 @@ def _chunk_steps(pipe: Any, total: int) -> int:
     scheduler = getattr(pipe, "scheduler", None)
     timesteps = getattr(scheduler, "timesteps", None)
     # Under diffusion forcing each frame follows the schedule at its own delay, so one chunk takes more steps.
-    if timesteps is None or len(timesteps) == 0 or hasattr(pipe, "generate_timestep_matrix"):
+    # Helios's pyramid has a schedule for each resolution, and together they denoise one chunk.
+    is_one_chunk = hasattr(pipe, "generate_timestep_matrix") or hasattr(pipe, "sample_block_noise")
+    if timesteps is None or len(timesteps) == 0 or is_one_chunk:
         return total
     steps = math.ceil(len(timesteps) / getattr(scheduler, "order", 1))
     return steps if total % steps == 0 else total

@@ -176,7 +176,8 @@ def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], 
 def _is_short(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether all the sequences that a processor is given are short together. A length that varies never is."""
     tokens = 0
-    for given in (*args, *kwargs.values()):
+    # Rotary tables can have a sequence's shape. They come later by position, or under such names.
+    for given in (*args[:2], *[kwargs[name] for name in kwargs if "rotary" not in name and "freqs" not in name]):
         if isinstance(given, Tensor) and given.ndim == 3:
             tokens += given.shape[1]
     return _TRACES_STATIC_CHECKS and statically_known_true(tokens < layer.state.short_below)

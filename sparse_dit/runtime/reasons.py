@@ -13,6 +13,7 @@ NO_FORWARD = "the transformer's hooks did not run"
 BYPASSED = "the model's processor made no plain self-attention call"
 UNKNOWN_LAYOUT = "the sequence is not the model's usual token layout"
 UNSUPPORTED_MASK = "the attention mask is not plain padding"
+BLOCK_MASK = "the model passes a block mask of its own"
 TOO_SHORT = "fewer than min_tokens"
 """The start of a reason that goes on to give the length."""
 
@@ -25,7 +26,8 @@ ADVICE = {
     NOT_PLAIN: "",
     UNKNOWN_KEYWORD: "",
     UNKNOWN_LAYOUT: "",
-    UNSUPPORTED_MASK: "",
+    UNSUPPORTED_MASK: "A mask of numbers is added to the logits; if it is meant as padding, pass it as torch.bool.",
+    BLOCK_MASK: "",
 }
 """The reasons that no setting asks for, which therefore get a warning at once."""
 

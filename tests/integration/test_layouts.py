@@ -1,13 +1,14 @@
 """Each family's token layout, checked against where the model itself puts a changed latent."""
 
 import math
+import sys
 from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
 from PIL import Image
-from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_LEN, run
+from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_DIM, TEXT_LEN, motif_transformer, run
 
 from integration.harness import attach, build, first_pass, make_processor, needs
 from sparse_dit import backends
@@ -29,15 +30,18 @@ def one_pass(model, arguments, **settings):
 
 
 def nudge(name, latents, grid, place, references=0):
-    """Change the latents of the video token at (frame, row, column)."""
+    """Change the latents of the video token at (frame, row, column). `references` is negative for history frames."""
     frame, row, column = place
+    if name == "z_image":
+        return list(nudge("", torch.stack(latents), grid, place))
     latents = latents.clone()
     if latents.ndim == 3:
         latents[:, (frame * grid[1] + row) * grid[2] + column] += 1
     elif latents.ndim == 4:
         latents[:, :, 2 * row, 2 * column] += 1
     else:
-        video = latents.transpose(1, 2) if name.startswith("cogvideox") else latents
+        channels = 2 if name.startswith(("cogvideox", "consisid")) else 4 if name == "kandinsky5" else 1
+        video = latents.movedim(channels, 1)
         steps = [size // count for size, count in zip(video.shape[2:], (grid[0] + references, *grid[1:]), strict=True)]
         video[:, :, (frame + references) * steps[0], row * steps[1], column * steps[2]] += 1
     return latents
@@ -69,8 +73,10 @@ def test_compiled_code_judges_a_call_short_by_its_real_heads_and_length(name, sp
 def test_video_lies_where_the_layout_says_and_the_rest_is_exact(name, sparse_calls, monkeypatch):
     pipe, kwargs = build(name, small=False)
     arguments = first_pass(pipe, kwargs)
-    references = int(name == "wan_vace")
-    grid = (GRIDS[name][0] - references, *GRIDS[name][1:])
+    # Z-Image's refiner would spread a change over the picture before the first layer saw it.
+    pipe.transformer.noise_refiner = torch.nn.ModuleList()
+    references = {"wan_vace": 1, "wan_animate": 1, "helios": -2, "framepack": -2}.get(name, 0)
+    grid = (GRIDS[name][0] - max(references, 0), *GRIDS[name][1:])
     place = (grid[0] // 2, 2, 3)
     stats = one_pass(pipe.transformer, arguments)
     calls = sparse_calls.copy()
@@ -78,8 +84,8 @@ def test_video_lies_where_the_layout_says_and_the_rest_is_exact(name, sparse_cal
     assert all(layout.grid == grid for call in calls for layout in call.layouts)
 
     sparse_calls.clear()
-    nudged = nudge(name, arguments["hidden_states"], grid, place, references)
-    one_pass(pipe.transformer, arguments | {"hidden_states": nudged})
+    latents = "x" if name == "z_image" else "hidden_states"
+    one_pass(pipe.transformer, arguments | {latents: nudge(name, arguments[latents], grid, place, references)})
     first, layout = calls[0], calls[0].layouts[0]
     changed = (sparse_calls[0].value[0] != first.value[0]).any(-1).any(0).nonzero().flatten().tolist()
     assert changed == [layout.video_start + (place[0] * grid[1] + place[1]) * grid[2] + place[2]]
@@ -119,6 +125,7 @@ def stock_self_attention(model, arguments, query, monkeypatch):
     [
         ("hunyuan_video", "encoder_attention_mask"),
         ("mochi", "encoder_attention_mask"),
+        ("motif", "encoder_attention_mask"),
         pytest.param("qwen_image", "encoder_hidden_states_mask", marks=needs(0, 37)),
     ],
 )
@@ -269,3 +276,57 @@ def test_visualclozes_rows_are_all_image():
     alike, unlike = coordinates([1, 2], 4, 6), torch.cat([coordinates([1], 4, 6), coordinates([2], 3, 5)])
     assert geometry.flux(None, packed(48, img_ids=alike)) == Geometry((2, 4, 6), 7)
     assert geometry.flux(None, packed(39, img_ids=unlike)) == Geometry((1, 1, 39), 7)
+
+
+def test_motifs_decoder_blocks_take_both_versions_of_the_video_as_frames(sparse_calls):
+    pipe, kwargs = build("motif")
+    arguments = first_pass(pipe, kwargs)
+    model = motif_transformer(num_single_layers=2, num_decoder_layers=1)
+    stats = one_pass(model, arguments, min_tokens=1000)
+    assert stats.dense_reasons == {"fewer than min_tokens (1000) tokens": 2}
+    assert [call.layouts for call in sparse_calls] == [[Layout(1440, (10, 12, 12))]]
+    assert stats.achieved_sparsity == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_z_image_edit_finds_the_picture_behind_each_rows_captions_and_references(sparse_calls):
+    model = build("z_image")[0].transformer
+    if not hasattr(model, "patchify_and_embed_omni"):
+        pytest.skip("needs a later diffusers")
+    model.noise_refiner = torch.nn.ModuleList()
+    reference, picture = torch.randn(4, 1, 10, 14), torch.randn(4, 1, 72, 88)
+    captions = [[torch.randn(length, TEXT_DIM), torch.randn(3, TEXT_DIM)] for length in (40, 5)]
+    arguments = {"t": torch.ones(2), "cap_feats": captions, "siglip_feats": [None] * 2, "image_noise_mask": [[0, 1]] * 2}
+    for latents in (picture, nudge("z_image", [picture], (1, 36, 44), (0, 0, 0))[0]):
+        one_pass(model, arguments | {"x": [[reference, latents]] * 2})
+    changed = (sparse_calls[0].value != sparse_calls[2].value).any(-1).any(1).nonzero()[:, 1].tolist()
+    assert changed == [layout.video_start for layout in sparse_calls[0].layouts] == [160, 128]
+
+
+def test_history_at_another_resolution_than_the_chunk_stays_exact(sparse_calls):
+    pipe, kwargs = build("helios")
+    arguments = first_pass(pipe, kwargs)
+    one_pass(pipe.transformer, arguments | {"hidden_states": torch.randn(1, 16, 9, 48, 48)})
+    assert sparse_calls[0].layouts[0] == Layout(360 + 9 * 576, (9, 24, 24), video_start=2 * 144 + 36 + 4 * 9)
+
+
+def test_chromas_mask_of_numbers_is_no_padding_so_it_runs_as_stock():
+    pipe, kwargs = build("chroma")
+    arguments = first_pass(pipe, kwargs | {"prompt_attention_mask": kwargs["prompt_attention_mask"].float()})
+    with pytest.warns(UserWarning, match=r"pass it as torch\.bool"):
+        assert one_pass(pipe.transformer, arguments).sparse_calls == 0
+
+
+def test_kandinskys_own_block_mask_goes_to_its_own_attention(monkeypatch):
+    pipe, kwargs = build("kandinsky5")
+    arguments = first_pass(pipe, kwargs | {"height": 128, "width": 128})
+    module, masks = sys.modules[type(pipe.transformer).__module__], []
+
+    def dispatch(query, key, value, attn_mask, **_):
+        masks.append(type(attn_mask).__name__)
+        return query
+
+    monkeypatch.setattr(module, "dispatch_attention_fn", dispatch)
+    arguments["sparse_params"] = {"to_fractal": True, "sta_mask": torch.ones(1, 1, 5, 5, dtype=torch.bool), "P": 0.9}
+    with pytest.warns(UserWarning, match="a block mask of its own"):
+        assert one_pass(pipe.transformer, arguments).sparse_calls == 0
+    assert masks.count("BlockMask") == 2
