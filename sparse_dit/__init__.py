@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sparse_dit.config import SparseConfig
     from sparse_dit.pipelines.families import register_model
     from sparse_dit.pipelines.processor import SparseAttnProcessor
+    from sparse_dit.tools.accuracy.built_pipeline import compare
 
 __version__ = "0.1.0"
 
@@ -25,6 +26,7 @@ __all__ = [
     "SparseAttnProcessor",
     "SparseConfig",
     "block_sparse_attention",
+    "compare",
     "register_model",
     "sparse_attention",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "SparseAttnProcessor": "pipelines.processor",
     "SparseConfig": "config",
     "block_sparse_attention": "api.functions",
+    "compare": "tools.accuracy.built_pipeline",
     "register_model": "pipelines.families",
     "sparse_attention": "api.functions",
 }

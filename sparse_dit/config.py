@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import write_atomic
 
 BLOCK_SIZES = (128, 256, 512, 1024)
@@ -40,7 +41,7 @@ def parse_block_shape(value: Any) -> tuple[int, int] | None:
         text = value if isinstance(value, str) else parsing.shown(value)
         sizes = re.split(r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("()[] "))
     if len(sizes) not in (1, 2) or not set(sizes) <= {str(size) for size in BLOCK_SIZES}:
-        raise ValueError(
+        raise InputError(
             f"block_shape must be query x key tokens, each one of {', '.join(map(str, BLOCK_SIZES))}, "
             f"such as 128x512; got {parsing.shown(value)}"
         )
@@ -56,9 +57,9 @@ def _parse_steps(key: str, value: Any) -> int | str:
     if 0 < number < 1 or (number == 1 and parsing.is_percentage(value)):
         return f"{(number * 100).normalize():f}%"
     if number == 1 and "." in str(value):
-        raise ValueError(f"{key}: {parsing.shown(value)} is ambiguous; write 1 for one step or 100% for all of them")
+        raise InputError(f"{key}: {parsing.shown(value)} is ambiguous; write 1 for one step or 100% for all of them")
     if number < 0 or number != number.to_integral_value() or parsing.is_percentage(value):
-        raise ValueError(f"{key} must be {expected}, got {parsing.shown(value)}")
+        raise InputError(f"{key} must be {expected}, got {parsing.shown(value)}")
     return int(number)
 
 
@@ -193,7 +194,7 @@ class SparseConfig:
         for key in changes:
             if key not in current:
                 fix = parsing.suggestion(key, list(current)) or f"; the settings are {', '.join(current)}"
-                raise ValueError(f"unknown setting {parsing.shown(key)}{fix}")
+                raise InputError(f"unknown setting {parsing.shown(key)}{fix}")
         return type(self)(**current | changes)
 
     def is_dense_step(self, index: int, total: int) -> bool:
@@ -219,7 +220,7 @@ class SparseConfig:
         """Raise ValueError if `dense_layers` lists a block that a transformer with `layer_count` blocks lacks."""
         for layer in () if isinstance(self.dense_layers, int) else self.dense_layers:
             if not -layer_count <= layer < layer_count:
-                raise ValueError(
+                raise InputError(
                     f"dense_layers lists layer {layer}, and this transformer has layers 0 to {layer_count - 1}; "
                     "write -1 for the last"
                 )
@@ -268,7 +269,7 @@ def read_config(source: str | os.PathLike[str]) -> ConfigFile:
     if isinstance(source, str) and (name := parsing.normal_key(source)) in names:
         return _read_file(_NAMED_CONFIGS / f"{name}.yaml")
     fix = parsing.suggestion(parsing.normal_key(Path(path).stem), names) or f"; the names are {', '.join(names)}"
-    raise ValueError(f"there is no file {os.fspath(source)!r}, and no config of that name{fix}")
+    raise InputError(f"there is no file {os.fspath(source)!r}, and no config of that name{fix}")
 
 
 def _read_file(path: str | os.PathLike[str]) -> ConfigFile:
@@ -277,17 +278,17 @@ def _read_file(path: str | os.PathLike[str]) -> ConfigFile:
         contents = _split_document(document)
         SparseConfig().replace(**contents.settings)
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
     return contents
 
 
 def _split_document(document: Any) -> ConfigFile:
     if not isinstance(document, Mapping):
-        raise ValueError(f"expected `key: value` lines such as `sparsity: 0.7`, got {parsing.shown(document)}")
+        raise InputError(f"expected `key: value` lines such as `sparsity: 0.7`, got {parsing.shown(document)}")
     settings = _by_normal_key(document)
     version = parsing.parse_count("format_version", settings.pop("format_version", FORMAT_VERSION))
     if version > FORMAT_VERSION:
-        raise ValueError(f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit")
+        raise InputError(f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit")
     generation = settings.pop("generation", None)
     _check_generation(generation)
     return ConfigFile(settings, generation)
@@ -298,7 +299,7 @@ def _by_normal_key(mapping: Mapping[str, Any]) -> dict[str, Any]:
     for written, value in mapping.items():
         key = parsing.normal_key(written)
         if key in settings:
-            raise ValueError(f"{key} is set twice; keep one")
+            raise InputError(f"{key} is set twice; keep one")
         settings[key] = value
     return settings
 
@@ -307,8 +308,8 @@ def _check_generation(record: Any) -> None:
     if record is None:
         return
     if not isinstance(record, Mapping):
-        raise ValueError(f"generation must hold indented `key: value` lines, got {parsing.shown(record)}")
+        raise InputError(f"generation must hold indented `key: value` lines, got {parsing.shown(record)}")
     # The record is never applied, so a setting indented into it by mistake would be ignored without a word.
     for key in map(parsing.normal_key, record):
         if key in SparseConfig.__dataclass_fields__:
-            raise ValueError(f"{key} has no effect under generation; move it to the top level")
+            raise InputError(f"{key} has no effect under generation; move it to the top level")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -82,6 +83,25 @@ def _wan_i2v():
         image_encoder=transformers.CLIPVisionModel(vision),
         image_processor=transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
     )
+
+
+def _wan22_i2v():
+    """Two transformers, and no image encoder. Of 4 steps each takes 2."""
+    parts = _wan_parts(in_channels=36)
+    parts["scheduler"] = diffusers.UniPCMultistepScheduler.from_config(parts["scheduler"].config, flow_shift=3.0)
+    second = _wan_parts(in_channels=36)["transformer"]
+    return diffusers.WanImageToVideoPipeline(**parts, transformer_2=second, boundary_ratio=0.875)
+
+
+def save_lora(path: Path, seed: int = 0, width: int = 128, layer: str = "blocks.1.attn1.to_v") -> Path:
+    """For the tiny Wans."""
+    down, up = torch.randn(2, 4, width, generator=torch.Generator().manual_seed(seed)) / 4
+    weights = {
+        f"transformer.{layer}.lora_A.weight": down.clone(),
+        f"transformer.{layer}.lora_B.weight": up.T.contiguous(),
+    }
+    safetensors.torch.save_file(weights, path)
+    return path
 
 
 def _hunyuan_video():
@@ -168,6 +188,7 @@ BUILDERS = {
     "wan_t2v": _wan_t2v,
     "wan_i2v": _wan_i2v,
     "wan_ti2v": _wan_ti2v,
+    "wan22_i2v": _wan22_i2v,
     "hunyuan_video": _hunyuan_video,
     "cogvideox": _cogvideox,
     "flux": _flux,

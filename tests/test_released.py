@@ -18,7 +18,8 @@ import torch
 import sparse_dit
 from sparse_dit import SparseAttention, SparseAttnProcessor, SparseConfig
 from sparse_dit.cli import main
-from sparse_dit.tools.accuracy.store import Case, open_store
+from sparse_dit.tools.accuracy.identity import Case
+from sparse_dit.tools.accuracy.store import open_store
 
 RELEASED = Path(__file__).parent / "data" / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())

@@ -19,6 +19,7 @@ from sparse_dit.backends.verification import (
 )
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.text.errors import InputError
 
 if TYPE_CHECKING:
     from sparse_dit.backends.ascend.adapter import AscendBackend
@@ -42,7 +43,7 @@ NO_OPERATOR = "no block-sparse operator of this NPU serves the call, and the tor
 @functools.cache
 def load(name: str) -> Backend:
     if name not in TABLE:
-        raise ValueError(f"backend is {name!r}: use 'auto' or one of {', '.join(TABLE)}")
+        raise InputError(f"backend is {name!r}: use 'auto' or one of {', '.join(TABLE)}")
     module, cls = TABLE[name].rsplit(".", 1)
     return getattr(importlib.import_module(f"{__name__}.{module}"), cls)()
 
@@ -66,7 +67,7 @@ def choose(
     if name != "auto":
         check_installed(name)
         if reason := load(name).refusal(query, block_shape, causal, return_lse):
-            raise ValueError(f"backend {name!r} cannot serve this call: {reason}. Use backend='auto' or 'torch'")
+            raise InputError(f"backend {name!r} cannot serve this call: {reason}. Use backend='auto' or 'torch'")
         return load(name), ()
     backend, notes = _auto(query, block_shape, causal, return_lse)
     _announce(backend.name, notes)

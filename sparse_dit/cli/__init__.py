@@ -1,14 +1,12 @@
 """The `sparse-dit` command.
 
-Each command is a module of this package with `add_arguments(parser)` and `run(args) -> int`. Only the chosen one is
-imported, and it imports torch inside `run`, so that `--help` is quick. A command reports a user's mistake by raising
-ValueError or OSError.
+Each command is a module of this package with `add_arguments(parser)` and `run(args) -> int`. It imports torch inside
+`run`, so that `--help` is quick, and reports a user's mistake by raising InputError or OSError.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import logging
 import os
 import sys
@@ -17,14 +15,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+from sparse_dit import __version__
+from sparse_dit.cli import accuracy, doctor, generate, kernels, latency
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 
 COMMANDS = {
-    "generate": "make a clip with sparse attention",
-    "accuracy": "compare sparse clips with dense ones from the same seeds",
-    "latency": "time dense and sparse generation end to end",
-    "doctor": "check which back ends work on this machine",
-    "kernels": "time the attention kernels alone",
+    "generate": (generate, "make a clip with sparse attention"),
+    "accuracy": (accuracy, "compare sparse clips with dense ones from the same seeds"),
+    "latency": (latency, "time dense and sparse generation end to end"),
+    "doctor": (doctor, "check which back ends work on this machine"),
+    "kernels": (kernels, "time the attention kernels alone"),
 }
 _DEBUG = "SPARSE_DIT_DEBUG"
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
@@ -32,33 +33,20 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see {self.prog} --help)")
-
-    def parse_typed(self, typed: Sequence[str]) -> argparse.Namespace:
-        """Parse, taking `--dense_steps` for `--dense-steps` and suggesting the flag nearest to an unknown one."""
-        flags = list(self._option_string_actions)
-
-        def respelt(word: str) -> str:
-            name, equals, value = word.partition("=")
-            flag = name.replace("_", "-")
-            return flag + equals + value if name.startswith("--") and flag in flags else word
-
-        args, unknown = self.parse_known_args([respelt(word) for word in typed])
-        if unknown and unknown[0].startswith("-"):
-            flag = unknown[0].partition("=")[0]
-            raise ValueError(f"unknown flag {flag}{parsing.suggestion(flag, flags) or f'; see {self.prog} --help'}")
-        if unknown:
-            self.error(f"{unknown[0]!r} belongs to no flag; put quotes around a value that has spaces")
-        return args
+        raise InputError(f"{message} (see {self.prog} --help)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a mistake in what was asked, 130 after Ctrl-C."""
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return _run(list(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:
         return _fail("interrupted", 130)
-    except (ValueError, OSError, ImportError) as error:
+    except (InputError, OSError) as error:
+        return _fail(f"error: {error}", 2)
+    except ImportError as error:
+        if (error.name or "").startswith("sparse_dit"):
+            raise
         return _fail(f"error: {error}", 2)
     except (RuntimeError, MemoryError) as error:
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in _OUT_OF_MEMORY):
@@ -73,37 +61,37 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _dispatch(words: list[str]) -> int:
-    if not words or words[0] in ("-h", "--help", "help"):
-        print(_overview())
-        return 0
-    if words[0] == "--version":
-        print(_version())
-        return 0
-    name = parsing.parse_choice("the command", words[0], list(COMMANDS))
-    command = importlib.import_module(f"{__name__}.{name}")
-    parser = _Parser(prog=f"sparse-dit {name}", description=f"{COMMANDS[name].capitalize()}.", allow_abbrev=False)
-    command.add_arguments(parser)
-    args = parser.parse_typed(words[1:])
-    with _log_to_stderr():
-        return command.run(args)
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
-    return (
-        "usage: sparse-dit COMMAND [flags]\n\nTraining-free sparse attention for video diffusion transformers.\n\n"
-        f"commands:\n{commands}\n\n`sparse-dit COMMAND --help` lists its flags. {_DEBUG}=1 shows an error's traceback."
+def _run(words: list[str]) -> int:
+    parser = _Parser(
+        prog="sparse-dit",
+        description="Training-free sparse attention for video diffusion transformers.",
+        epilog=f"`sparse-dit COMMAND --help` lists its flags. {_DEBUG}=1 shows an error's traceback.",
     )
+    parser.add_argument("--version", action="version", version=f"sparse-dit {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, (module, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+    if words in ([], ["help"]):
+        words = ["--help"]
+    if not words[0].startswith("-"):
+        words[0] = parsing.parse_choice("the command", words[0], list(COMMANDS))
+    args, unknown = parser.parse_known_args([_with_hyphens(word) for word in words])
+    if unknown and unknown[0].startswith("-"):
+        flag = unknown[0].partition("=")[0]
+        fix = parsing.suggestion(flag, list(args.parser._option_string_actions)) or f"; see {args.parser.prog} --help"
+        raise InputError(f"unknown flag {flag}{fix}")
+    if unknown:
+        args.parser.error(f"{unknown[0]!r} belongs to no flag; put quotes around a value that has spaces")
+    with _log_to_stderr():
+        return args.run(args)
 
 
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return f"sparse-dit {metadata.version('sparse-dit')}"
-    except metadata.PackageNotFoundError:
-        return "sparse-dit, run from a checkout"
+def _with_hyphens(word: str) -> str:
+    """`--dense_steps` as `--dense-steps`."""
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
 
 
 class _AboveProgressBars(logging.Handler):

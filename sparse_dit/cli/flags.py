@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from sparse_dit.config import SparseConfig, layer_configs, read_config
+from sparse_dit.text.errors import InputError
+from sparse_dit.tools.loading.prompts import read_prompts
 from sparse_dit.tools.loading.request import Request
 
 logger = logging.getLogger(__name__)
@@ -20,10 +22,21 @@ def add_request_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
     group = parser.add_argument_group("model and clip")
     for option in fields(Request):
         if option.name not in skip:
-            bare: dict[str, Any] = {"nargs": "?", "const": "model"} if option.name == "offload" else {}
-            group.add_argument(
-                _flag(option.name), metavar=option.metadata["metavar"], help=option.metadata["help"], **bare
-            )
+            form: dict[str, Any] = {"metavar": option.metadata["metavar"]}
+            if option.name == "offload":
+                form |= {"nargs": "?", "const": "model"}
+            elif option.default == ():
+                form["action"] = "append"
+            elif option.default is False:
+                form = {"action": "store_true", "default": None}
+            group.add_argument(_flag(option.name), help=option.metadata["help"], **form)
+
+
+def add_prompts_flag(parser: argparse._ActionsContainer) -> None:
+    kinds = (
+        "a text file with one prompt on each line, or CSV, JSON or JSON Lines, which can also give an image and a seed"
+    )
+    parser.add_argument("--prompts", metavar="FILE", help=kinds)
 
 
 def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = ()) -> None:
@@ -70,9 +83,35 @@ def request_from(args: argparse.Namespace, skip: Collection[str] = ()) -> Reques
         logger.warning("%s was saved for another model, so only its sparse attention settings are used", source)
         return flagged
     try:
-        return replace(Request.from_dict(saved), **given)
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
+        recorded = Request.from_dict(saved)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    # Settings files get passed around, so opening one must never run code.
+    if recorded.setup and not flagged.setup:
+        raise InputError(
+            f"{source} was made with the set-up {recorded.setup!r}, and a config file cannot name code to run; "
+            "give it with --setup if you trust it, or delete the setup line"
+        )
+    given["call"] = recorded.call + flagged.call
+    return replace(recorded, **given)
+
+
+def requests_from(args: argparse.Namespace, request: Request, seeds: Sequence[int] = ()) -> list[Request]:
+    """One for each row of `--prompts`, or for `request` alone, with each seed. What a row gives beats the flags."""
+    rows = [{}] if args.prompts is None else _rows(args)
+    asked = (replace(request, **{"seed": seed, **row}) for row in rows for seed in seeds or [request.seed])
+    return list(dict.fromkeys(asked))
+
+
+def _rows(args: argparse.Namespace) -> list[dict[str, Any]]:
+    if args.prompt is not None:
+        raise InputError("--prompt and --prompts are both given; add the prompt to the file, or leave one out")
+    if not os.path.exists(os.path.expanduser(args.prompts)):
+        raise InputError(f"--prompts: there is no file {args.prompts!r}; to give a prompt itself, use --prompt")
+    rows = read_prompts(args.prompts)
+    if (args.seed or getattr(args, "seeds", None)) and any("seed" in row for row in rows):
+        logger.warning("%s gives seeds, so the flag's apply only to the rows that have none", args.prompts)
+    return rows
 
 
 def _same_model(name: str, saved: Any) -> bool:

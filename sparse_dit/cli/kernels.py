@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 from pathlib import Path
 
 from sparse_dit.cli.measuring import announce, show
-from sparse_dit.config import BLOCK_SIZES, SparseConfig, parse_block_shape, read_config
+from sparse_dit.config import BLOCK_SIZES, SparseConfig, make_config, parse_block_shape
 from sparse_dit.text import parsing
 from sparse_dit.tools.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
 from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.names import claim_free
 
 _SPARSITIES = ("0", "0.3", "0.5", "0.7", "0.85", "0.9")
 _FEWER_SPARSITIES = ("0", "0.7", "0.9")
@@ -47,18 +47,20 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from sparse_dit.backends import check_installed
     from sparse_dit.tools.kernels import report
     from sparse_dit.tools.kernels.sweep import run_sweep
-    from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.tools.loading.devices import check_backend, choose_device, default_dtype, make_current
     from sparse_dit.tools.output.environment import environment
 
     device = choose_device(request.device)
     make_current(device)
     sweep = _sweep(args, device.type)
-    check_installed(sweep.backend)
-    dtype = request.dtype or ("float32" if device.type == "cpu" else "bfloat16" if has_bfloat16(device) else "float16")
-    folder = _new_folder(args.output)
+    check_backend(sweep.backend)
+    for config in sweep.configs:
+        check_backend(make_config(config).backend)
+    dtype = request.dtype or default_dtype(device)
+    folder = args.output or claim_free(Path("outputs/kernels"), Path.mkdir)
+    folder.mkdir(parents=True, exist_ok=True)
     record = environment(device)
     used = ("torch", "triton", "cudnn") if device.type == "cuda" else ("torch", "torch-npu")
     versions = ", ".join(f"{name} {record['versions'][name]}" for name in used if record["versions"].get(name))
@@ -86,8 +88,6 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
         *{"cuda": ["flex", "runs"], "npu": ["runs"], "cpu": ["tiles"]}.get(device_type, []),
     ]
     configs = tuple(dict.fromkeys(args.config or ("default", "fast", "turbo")))
-    for config in configs:
-        read_config(config)
     sparsities = args.sparsity or (_FEWER_SPARSITIES if small else _SPARSITIES)
     block_shapes: list[tuple[int, int] | None] = []
     for text in args.block_shape or [None]:
@@ -109,11 +109,3 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
         precision=SparseConfig(precision=args.precision).precision,
         configs=configs,
     )
-
-
-def _new_folder(named: Path | None) -> Path:
-    """The folder named, or else one that holds no earlier results."""
-    numbered = (Path("outputs") / ("kernels" if n == 1 else f"kernels-{n}") for n in itertools.count(1))
-    folder = named or next(path for path in numbered if not path.exists())
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

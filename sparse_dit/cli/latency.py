@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparse_dit.cli import flags
 from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.loading.random_weights import BLUEPRINTS, blueprint_name
 from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.destination import check_output
+from sparse_dit.tools.output.names import claim_free
 
 if TYPE_CHECKING:
     from sparse_dit.tools.measuring.runner import Runner
@@ -32,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"build a model at full size, with no download: {', '.join(BLUEPRINTS)}",
     )
-    group.add_argument("--compile", action="store_true", help="compile the transformer's blocks, for both sides")
     group.add_argument("--also-eager", action="store_true", help="with --compile: measure without it first")
     group.add_argument("--repeats", metavar="N", default="2", help="timed runs of each side (default: %(default)s)")
     group.add_argument(
@@ -58,19 +57,24 @@ def run(args: argparse.Namespace) -> int:
     config, request = flags.config_from(args), with_a_prompt(flags.request_from(args))
     counts = {name: _count(args, name) for name in _LEAST if getattr(args, name) is not None}
     if args.also_eager and not args.compile:
-        raise ValueError("--also-eager needs --compile; without it the run is eager already")
+        raise InputError("--also-eager needs --compile; without it the run is eager already")
     modes = ("eager", "compiled") if args.also_eager else ("compiled" if args.compile else "eager",)
     blueprint = None if args.random_weights is None else _named_model(args, request)
     config = flags.for_the_demo(config, request) if blueprint is None else config
-    path = _results_path(args.output)
+    path, is_folder = check_output(args.output, [".json"])
 
+    from sparse_dit.pipelines.processor import suspended
     from sparse_dit.tools.latency.runs import Protocol, measure_latency
     from sparse_dit.tools.latency.text import heading, mode_text
+    from sparse_dit.tools.loading.devices import check_backend
 
+    check_backend(config.backend)
     protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
     runner = _load(request) if blueprint is None else _build(blueprint, request)
-    with warnings_only():
+    with warnings_only(), suspended(runner.pipe):
         for results in measure_latency(runner, config, protocol, announce):
+            if is_folder:
+                path, is_folder = claim_free(path / "latency.json"), False
             write_atomic(path, json.dumps(results, indent=1) + "\n")
             mode, runs = list(results["modes"].items())[-1]
             if len(runs["sparse"]) == protocol.repeats:
@@ -87,27 +91,13 @@ def _count(args: argparse.Namespace, name: str) -> int:
 
 def _named_model(args: argparse.Namespace, request: Request) -> str:
     if args.random_weights and args.model:
-        raise ValueError("--random-weights NAME and --model both name a model; give one of them")
+        raise InputError("--random-weights NAME and --model both name a model; give one of them")
     if request.offload:
-        raise ValueError("--random-weights builds the model on the device; leave out --offload")
+        raise InputError("--random-weights builds the model on the device; leave out --offload")
     typed = args.random_weights or args.model
     if not typed:
-        raise ValueError(f"--random-weights needs a model's name: {', '.join(BLUEPRINTS)}")
+        raise InputError(f"--random-weights needs a model's name: {', '.join(BLUEPRINTS)}")
     return blueprint_name(typed)
-
-
-def _results_path(output: str) -> Path:
-    """Settled, and tried, before the model is loaded."""
-    path = Path(output).expanduser()
-    if path.suffix.lower() != ".json" or path.is_dir():
-        if not output.strip() or not (path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix):
-            raise ValueError(f"--output must end in .json, or in / for a folder; got {output!r}")
-        names = itertools.chain(["latency.json"], (f"latency-{number}.json" for number in itertools.count(2)))
-        path = next(path / name for name in names if not (path / name).exists())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"--output: cannot write to {path.parent}; choose another place")
-    return path
 
 
 def _load(request: Request) -> Runner:
@@ -120,18 +110,20 @@ def _load(request: Request) -> Runner:
 
 def _build(name: str, request: Request) -> Runner:
     import diffusers
-    import torch
 
-    from sparse_dit.tools.loading.calling import with_defaults
-    from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
+    from sparse_dit.tools.loading.arguments import with_defaults
+    from sparse_dit.tools.loading.checkpoints import customise, plan_for
+    from sparse_dit.tools.loading.devices import choose_device, default_dtype, make_current
     from sparse_dit.tools.loading.random_weights import build_pipeline
     from sparse_dit.tools.measuring.runner import Runner
 
     blueprint, device = BLUEPRINTS[name], choose_device(request.device)
-    size = {side: getattr(request, side) or getattr(blueprint, side) for side in ("height", "width", "frames")}
-    dtype = request.dtype or ("bfloat16" if has_bfloat16(device) else "float16")
-    request = replace(request, model=name, device=str(device), dtype=dtype, **size)
-    request = with_defaults(getattr(diffusers, blueprint.pipeline), request)
+    size = {side: getattr(blueprint, side) for side in ("height", "width", "frames")}
+    # These models are too large for float32, even on a CPU.
+    dtype = request.dtype or ("bfloat16" if device.type == "cpu" else default_dtype(device))
+    pipeline_class = getattr(diffusers, blueprint.pipeline)
+    request = with_defaults(pipeline_class, replace(request, model=name, device=str(device), dtype=dtype), size)
+    plan = plan_for([request], pipeline_class, ["transformer"])
     announce(f"building {name} with random weights")
     make_current(device)
-    return Runner(build_pipeline(blueprint, device, getattr(torch, dtype)), device, request)
+    return Runner(customise(build_pipeline(blueprint, device, plan.dtype), plan), device, request)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.layout import Border, Layout
+from sparse_dit.text.errors import InputError
 
 MAX_TOKENS = 1 << 24
 """Token indices pass through float32, which holds whole numbers exactly up to here."""
@@ -106,7 +107,7 @@ def make_budget(
 ) -> Budget:
     """Share what the border leaves equally among the free rows, to the nearest whole block."""
     if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
-        raise ValueError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
+        raise InputError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
     key_tokens, key_size = layout.packed_tokens, block_shape[1]
     border = layout.border(config, block_shape)
     has_pins = border.left + border.right > 0

@@ -17,6 +17,7 @@ from diffusers.utils.torch_utils import randn_tensor
 from diffusers.video_processor import VideoProcessor
 
 from sparse_dit.demo.vocabulary import DEFAULT_PROMPT, VOCABULARY, WORDS, complete_prompt, read_prompt
+from sparse_dit.text.errors import InputError
 
 WEIGHTS = Path(__file__).parent / "weights"
 FRAMES, HEIGHT, WIDTH, PATCH = 16, 120, 156, 6
@@ -81,14 +82,14 @@ class DemoPipeline(DiffusionPipeline):
     def check_inputs(self, num_frames: int, height: int, width: int, num_inference_steps: int) -> None:
         most = self.transformer.config.rope_max_seq_len
         if not 1 <= num_frames <= most:
-            raise ValueError(f"the demo model makes 1 to {most} frames, got {num_frames}; it was trained on {FRAMES}")
+            raise InputError(f"the demo model makes 1 to {most} frames, got {num_frames}; it was trained on {FRAMES}")
         if any(side % PATCH or not PATCH <= side <= most * PATCH for side in (height, width)):
-            raise ValueError(
+            raise InputError(
                 f"the demo model's height and width are multiples of {PATCH} up to {most * PATCH}, got {height} and "
                 f"{width}; it was trained on {HEIGHT} and {WIDTH}"
             )
         if num_inference_steps < 1:
-            raise ValueError(f"num_inference_steps must be 1 or more, got {num_inference_steps}")
+            raise InputError(f"num_inference_steps must be 1 or more, got {num_inference_steps}")
 
     def encode_prompt(self, prompt: str | list[str], negative_prompt: str | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Both embeddings. The words of a negative prompt replace the prompt's own, to steer away from that scene."""

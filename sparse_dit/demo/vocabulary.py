@@ -3,6 +3,8 @@
 import difflib
 import re
 
+from sparse_dit.text.errors import InputError
+
 # The order is the model's: a word's position in WORDS is its embedding, so a change here needs new weights.
 VOCABULARY = {
     "colour": ("red", "yellow", "green", "blue", "purple", "white"),
@@ -41,10 +43,10 @@ def read_prompt(prompt: str) -> dict[str, str]:
         if word not in _SLOT_OF:
             close = difflib.get_close_matches(word, WORDS, n=1, cutoff=0.75)
             hint = f" (did you mean {close[0]!r}?)" if close else ""
-            raise ValueError(f"the demo model does not know the word {typed!r}{hint}. {_describe()}")
+            raise InputError(f"the demo model does not know the word {typed!r}{hint}. {_describe()}")
         slot = _SLOT_OF[word]
         if chosen.setdefault(slot, word) != word:
-            raise ValueError(f"the demo model takes one {slot}, but got {chosen[slot]!r} and {word!r}. {_describe()}")
+            raise InputError(f"the demo model takes one {slot}, but got {chosen[slot]!r} and {word!r}. {_describe()}")
     return chosen
 
 
@@ -52,7 +54,7 @@ def complete_prompt(prompt: str) -> dict[str, str]:
     """One word for every slot, in the vocabulary's order; those left out come from the default prompt."""
     chosen = read_prompt(prompt)
     if not chosen:
-        raise ValueError(f"the prompt {prompt!r} names nothing that the demo model can draw. {_describe()}")
+        raise InputError(f"the prompt {prompt!r} names nothing that the demo model can draw. {_describe()}")
     return {**read_prompt(DEFAULT_PROMPT), **chosen}
 
 

@@ -14,6 +14,11 @@ def renewal_interval(total_steps: int) -> int:
     return max(4, total_steps // 5)
 
 
+def ordering_steps(steps: range, total_steps: int) -> range:
+    """Those of one transformer's consecutive sparse `steps` that make or renew its orders."""
+    return steps[:: renewal_interval(total_steps)]
+
+
 @dataclass
 class Slot:
     """Shared by a sample's guidance branches, and by nothing else."""

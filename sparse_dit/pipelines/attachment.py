@@ -20,6 +20,7 @@ from sparse_dit.pipelines.layer import Layer
 from sparse_dit.pipelines.progress import current_loop
 from sparse_dit.runtime import reasons
 from sparse_dit.runtime.run import Place
+from sparse_dit.text.errors import InputError
 
 
 def denoisers(target: Any) -> list[nn.Module]:
@@ -58,7 +59,7 @@ class Attachment:
         self._family = family_of(model)
         found = self._family.find_layers(model)
         if not found:
-            raise ValueError(
+            raise InputError(
                 f"no layer of this {type(model).__name__} matches {' or '.join(self._family.layers)} and has a "
                 "`processor`. If its blocks were removed, renamed or wrapped, attach the processor before that, or "
                 "load the model afresh. For attention without diffusers' processors, use SparseAttention"

@@ -11,6 +11,7 @@ from torch import nn
 from sparse_dit.pipelines import geometry
 from sparse_dit.pipelines.geometry import Arguments, Geometry
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 
 _PATTERN = r"([\w.]+)\.\*((?:\.\w+)*)"
 
@@ -142,14 +143,14 @@ def register_model(
     if layers is not None:
         changes["layers"] = (layers,) if isinstance(layers, str) else tuple(layers)
         if not changes["layers"] or not all(re.fullmatch(_PATTERN, str(pattern)) for pattern in changes["layers"]):
-            raise ValueError(f"layers is {layers!r}: give each one * for the block's number, as in 'blocks.*.attn'")
+            raise InputError(f"layers is {layers!r}: give each one * for the block's number, as in 'blocks.*.attn'")
     if locate is not None:
         if not callable(locate):
             raise TypeError(f"locate is {locate!r}: pass a function of (config, arguments)")
         changes |= {"locate": functools.partial(geometry.located_by_user, locate), "reads": None, "channel_dim": None}
         changes["heads"] = _heads_by_usual_names
     if like is None and (layers is None or locate is None):
-        raise ValueError("register_model needs like='WanTransformer3DModel' or the like, or both layers and locate")
+        raise InputError("register_model needs like='WanTransformer3DModel' or the like, or both layers and locate")
     _REGISTERED[model_class] = Family(**changes) if like is None else replace(_family_named(like), **changes)
 
 
@@ -158,7 +159,7 @@ def _family_named(like: str | type) -> Family:
     family = _find(like) if isinstance(like, type) else known.get(like)
     if family is None:
         fix = parsing.suggestion(str(like), list(known)) or f"; the classes are {', '.join(known)}"
-        raise ValueError(f"like is {like!r}, which is not a supported class{fix}")
+        raise InputError(f"like is {like!r}, which is not a supported class{fix}")
     return family
 
 
@@ -175,7 +176,7 @@ def family_of(model: object) -> Family:
     """The record of the model's class or of a base class. A guessed layout would be silently wrong."""
     family, name = _find(type(model)), type(model).__name__
     if family is None:
-        raise ValueError(
+        raise InputError(
             f"sparse_dit does not know the token layout of {name}. If it is that of a supported class, register it:\n"
             f'    sparse_dit.register_model({name}, like="WanTransformer3DModel")\n'
             "If not, say where its layers and its video are:\n"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparse_dit.core.layout import Grid
+from sparse_dit.text.errors import InputError
 
 Arguments = Mapping[str, Any]
 
@@ -93,7 +94,7 @@ def located_by_user(locate: Callable[[Any, Arguments], Any], config: Any, argume
     except (TypeError, ValueError, IndexError):
         frames = height = width = start = 0
     if min(frames, height, width) < 1 or start < 0:
-        raise ValueError(f"locate returned {found!r}: return ((frames, height, width), video_start), in whole tokens")
+        raise InputError(f"locate returned {found!r}: return ((frames, height, width), video_start), in whole tokens")
     return Geometry((frames, height, width), start, after=None)
 
 

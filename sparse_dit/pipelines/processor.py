@@ -18,10 +18,29 @@ from sparse_dit.pipelines.generation import Generations
 from sparse_dit.pipelines.hooks import ATTACHMENT
 from sparse_dit.pipelines.progress import BarWatcher
 from sparse_dit.runtime.stats import Stats
+from sparse_dit.text.errors import InputError
 
 logger = logging.getLogger("sparse_dit")
 
 _RIGHT_CALL = "pipe.set_attn_processor(processor), or processor.attach(transformer) for a bare transformer"
+
+
+@contextmanager
+def suspended(target: Any) -> Iterator[None]:
+    """Within the block, `target` is stock. Afterwards it has the processor that it had before, if any."""
+    attachments = [vars(model)[ATTACHMENT] for model in denoisers(target) if ATTACHMENT in vars(model)]
+    watcher = getattr(target, "__dict__", {}).get("progress_bar")
+    watchers = [(watcher, watcher.owner)] if isinstance(watcher, BarWatcher) and watcher.is_installed else []
+    for part in [*attachments, *(watcher for watcher, _ in watchers)]:
+        part.remove()
+    try:
+        yield
+    finally:
+        for attachment in attachments:
+            attachment.install()
+        for watcher, owner in watchers:
+            watcher.owner = owner
+            watcher.install()
 
 
 class SparseAttnProcessor:
@@ -53,22 +72,15 @@ class SparseAttnProcessor:
     @contextmanager
     def attached(self, target: Any) -> Iterator["SparseAttnProcessor"]:
         """Attach for the length of a `with` block. Afterwards `target` has whatever processor it had before."""
-        displaced = [vars(model).get(ATTACHMENT) for model in denoisers(target)]
-        watcher = getattr(target, "__dict__", {}).get("progress_bar")
-        owner = watcher.owner if isinstance(watcher, BarWatcher) else None
-        parts = self._attach(target)
-        try:
-            yield self
-        finally:
-            for part in parts:
-                part.remove()
-            if not any(part.is_installed for part in self._installed):
-                self.generations.end()
-            for attachment in filter(None, displaced):
-                attachment.install()
-            if isinstance(watcher, BarWatcher) and owner is not None:
-                watcher.owner = owner
-                watcher.install()
+        with suspended(target):
+            parts = self._attach(target)
+            try:
+                yield self
+            finally:
+                for part in parts:
+                    part.remove()
+                if not any(part.is_installed for part in self._installed):
+                    self.generations.end()
 
     def detach(self) -> None:
         """Restore everything that it is attached to. The stats of the latest run remain."""
@@ -100,7 +112,7 @@ class SparseAttnProcessor:
     def _attach(self, target: Any) -> list[Attachment | BarWatcher]:
         models = denoisers(target)
         if not models:
-            raise ValueError(
+            raise InputError(
                 f"{type(target).__name__} has no transformer. Pass a diffusers DiT pipeline with its transformer "
                 "loaded, or the transformer itself; UNet pipelines are not supported"
             )

@@ -9,8 +9,10 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
+
+from sparse_dit.pipelines.bars import ObservedBar, steps_of
 
 _LOOP = "_sparse_dit_loop"
 _NOTES = "_sparse_dit_notes"
@@ -40,6 +42,12 @@ class Loop:
         steps = self.chunk_steps or self.total
         chunk, index = divmod(min(self.done, self.total - 1), steps)
         return chunk, index, steps
+
+    def enter(self) -> None:
+        self.is_scope = True
+
+    def advance(self, steps: int) -> None:
+        self.done += steps
 
     def end(self) -> None:
         endings, self.on_end, self.followers, self.is_open = self.on_end, [], {}, False
@@ -92,11 +100,14 @@ class BarWatcher:
         given = {name: value for name, value in (("iterable", iterable), ("total", total)) if value is not None}
         method = self.overridden or type(self.pipe).progress_bar.__get__(self.pipe)
         bar = method(**given, **options)
-        steps = len(iterable) if hasattr(iterable, "__len__") else total
+        steps = steps_of(iterable, total)
         if not steps or self.owner is None:
             return bar
         self._on_start(self.pipe, self.owner)
-        return ObservedBar(bar, Loop(self.pipe, steps, watcher=self))
+        loop = Loop(self.pipe, steps, watcher=self)
+        observed = ObservedBar(bar, loop)
+        setattr(observed, _LOOP, loop)
+        return observed
 
     @property
     def is_installed(self) -> bool:
@@ -111,46 +122,6 @@ class BarWatcher:
             del self.pipe.progress_bar
         else:
             self.pipe.progress_bar = self.overridden
-
-
-class ObservedBar:
-    """A progress bar that also moves a loop along, however the pipeline uses it."""
-
-    def __init__(self, bar: Any, loop: Loop) -> None:
-        self._bar = self._entered = bar
-        self._sparse_dit_loop = loop
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._entered, name)
-
-    def __enter__(self) -> "ObservedBar":
-        self._entered = self._bar.__enter__()
-        self._sparse_dit_loop.is_scope = True
-        return self
-
-    def __exit__(self, *error: object) -> Any:
-        self._sparse_dit_loop.end()
-        return self._bar.__exit__(*error)
-
-    def __len__(self) -> int:
-        return len(self._bar)
-
-    def __iter__(self) -> Iterator[Any]:
-        self._sparse_dit_loop.is_scope = True
-        try:
-            for item in self._bar:
-                yield item
-                self._sparse_dit_loop.done += 1
-        finally:
-            self._sparse_dit_loop.end()
-
-    def update(self, n: int = 1) -> Any:
-        self._sparse_dit_loop.done += n
-        return self._entered.update(n)
-
-    def close(self) -> None:
-        self._sparse_dit_loop.end()
-        self._entered.close()
 
 
 def _loop_of_calling_pipeline() -> Loop | None:
@@ -177,17 +148,10 @@ def _loop_of_calling_pipeline() -> Loop | None:
 
 def _follow_unwatched(pipe: Any, bar: Any, done: int) -> Loop:
     """For a pipeline that only shares the transformer (`from_pipe`), or a modular one, whose bar is a block's."""
-    loop, update, close = Loop(pipe, bar.total, done), bar.update, bar.close
-
-    def update_and_advance(n: int = 1) -> Any:
-        loop.done += n
-        return update(n)
-
-    def close_and_end() -> None:
-        loop.end()
-        close()
-
-    bar.update, bar.close = update_and_advance, close_and_end
+    loop = Loop(pipe, bar.total, done)
+    # The pipeline already holds this bar, so the bar's own methods have to be replaced.
+    observed = ObservedBar(SimpleNamespace(update=bar.update, close=bar.close), loop)
+    bar.update, bar.close = observed.update, observed.close
     setattr(bar, _LOOP, loop)
     return loop
 

@@ -24,6 +24,7 @@ from sparse_dit.pipelines.compiled import SDPA, register_source
 from sparse_dit.pipelines.interception import active, inline_only
 from sparse_dit.pipelines.layer import Layer
 from sparse_dit.runtime.reasons import BYPASSED
+from sparse_dit.text.errors import InputError
 
 LAYER_ATTRIBUTE = "_sparse_dit_layer"
 """Where an attention module keeps its `Layer`. Without one, a routed processor acts as stock."""
@@ -35,7 +36,7 @@ _TRACES_STATIC_CHECKS = torch.__version__ >= "2.11"
 
 def check_routable(processor: object, name: str) -> None:
     if not inspect.isfunction(type(processor).__call__) and type(processor).__module__ in ("builtins", "functools"):
-        raise ValueError(
+        raise InputError(
             f"{name} has a {type(processor).__name__} for its processor, so its attention cannot be replaced. "
             "Make it an instance of a class with a __call__ method, as diffusers' processors are"
         )

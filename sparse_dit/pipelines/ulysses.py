@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparse_dit.text.errors import InputError
+
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
 """Takes query, key, value and mask as SDPA does. None leaves the call to SDPA."""
 
@@ -25,7 +27,7 @@ def ranks(parallel_config: Any) -> int:
         return 1
     if context.ring_degree > 1:
         degree = context.ring_degree * context.ulysses_degree
-        raise ValueError(
+        raise InputError(
             f"ring attention (ring_degree={context.ring_degree}) shows no rank the whole sequence, so blocks cannot be "
             f"selected. Use Ulysses: ContextParallelConfig(ulysses_degree={degree})"
         )

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sparse_dit.text.errors import InputError
+
 MAX_TEXT_BYTES = 1 << 20
 
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
@@ -28,15 +30,15 @@ def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> 
     with Path(path).expanduser().open("rb") as file:
         data = file.read(max_bytes + 1)
     if len(data) > max_bytes:
-        raise ValueError(f"{path} is larger than the limit of {max_bytes:,} bytes; is it the right file?")
+        raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes; is it the right file?")
     encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
-        raise ValueError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
+        raise InputError(f"{path}, line {line}: not {encoding.upper()} text; save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not a text file; save it as UTF-8 text")
+        raise InputError(f"{path} is not a text file; save it as UTF-8 text")
     # Joining two files with `cat` leaves a mark in the middle, and text copied from a web page has no-break spaces.
     text = text.replace("\ufeff", "").replace("\N{NO-BREAK SPACE}", " ")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -62,9 +64,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     # Resolved, so that a symbolic link keeps pointing at the new contents.
     target = Path(path).expanduser().resolve()
     if target.is_dir():
-        raise ValueError(f"{path} is a folder; give the name of a file")
+        raise InputError(f"{path} is a folder; give the name of a file")
     if target.exists() and not target.is_file():
-        raise ValueError(f"{path} is not a regular file; give the name of one")
+        raise InputError(f"{path} is not a regular file; give the name of one")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".partial-{secrets.token_hex(6)}{Path(path).suffix}")
     try:

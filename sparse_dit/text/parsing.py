@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import read_text
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
@@ -57,7 +58,7 @@ def parse_number(key: str, value: Any, expected: str) -> Decimal:
     if _NUMBER.fullmatch(digits) and math.isfinite(float(digits)):
         return Decimal(digits) / (100 if is_percentage(value) else 1) + 0
     hint = f"; did you mean {text.replace(',', '.')}?" if re.fullmatch(r"\d+,\d+", digits) else ""
-    raise ValueError(f"{key} must be {expected}, got {shown(value)}{hint}")
+    raise InputError(f"{key} must be {expected}, got {shown(value)}{hint}")
 
 
 def parse_share(key: str, value: Any, *, excluded: int) -> float:
@@ -69,7 +70,7 @@ def parse_share(key: str, value: Any, *, excluded: int) -> float:
     meant = share / 100
     could_be_percent = 1 < share <= 100 and meant != excluded and not is_percentage(value)
     hint = f"; did you mean {float(meant)}?" if could_be_percent else ""
-    raise ValueError(f"{key} must be {expected}, got {shown(value)}{hint}")
+    raise InputError(f"{key} must be {expected}, got {shown(value)}{hint}")
 
 
 def parse_count(key: str, value: Any) -> int:
@@ -79,10 +80,10 @@ def parse_count(key: str, value: Any) -> int:
             return int(re.sub(r"\D", "", value))
         if re.fullmatch(r"[1-9]\d{0,2}\.000", value.strip()):
             whole = value.strip().removesuffix(".000")
-            raise ValueError(f"{key}: {whole}.000 is ambiguous; write {whole} or {whole}000")
+            raise InputError(f"{key}: {whole}.000 is ambiguous; write {whole} or {whole}000")
     count = parse_number(key, value, expected)
     if count < 0 or count != count.to_integral_value() or is_percentage(value):
-        raise ValueError(f"{key} must be {expected}, got {shown(value)}")
+        raise InputError(f"{key} must be {expected}, got {shown(value)}")
     return int(count)
 
 
@@ -90,7 +91,7 @@ def parse_at_least(key: str, value: Any, least: int, why: str = "") -> int:
     """A count of `least` or more. `why` ends the message, where the bound is not obvious."""
     count = parse_count(key, value)
     if count < least:
-        raise ValueError(f"{key} must be {least} or more, got {count}{why and f': {why}'}")
+        raise InputError(f"{key} must be {least} or more, got {count}{why and f': {why}'}")
     return count
 
 
@@ -110,13 +111,13 @@ def parse_layers(key: str, value: Any) -> int | tuple[int, ...]:
         text = " ".join(text.replace("\N{EN DASH}", "-").replace("\N{MINUS SIGN}", "-").split())
         for item in set(re.findall(r"[^,; ]+", text.strip("[]()").replace(" - ", "-"))):
             if not (match := _LAYER_RANGE.fullmatch(item)):
-                raise ValueError(
+                raise InputError(
                     f"{key} must be a whole number of first layers, or a list of layers such as [0, -1] or 0-3,38; "
                     f"got {shown(value)}"
                 )
             first, last = int(match[1]), int(match[2] or match[1])
             if first > last or first < 0 <= last:
-                raise ValueError(f"{key}: the range {item} must rise, with both ends counted alike, as in 0-3 or -3--1")
+                raise InputError(f"{key}: the range {item} must rise, with both ends counted alike, as in 0-3 or -3--1")
             layers.update(range(first, last + 1))
     return tuple(sorted(layers, key=lambda layer: (layer < 0, layer))) or 0
 
@@ -124,14 +125,14 @@ def parse_layers(key: str, value: Any) -> int | tuple[int, ...]:
 def parse_switch(key: str, value: Any) -> bool:
     word = str(value).strip().lower() if isinstance(value, (str, int)) else ""
     if word not in _SWITCH_WORDS:
-        raise ValueError(f"{key} must be true or false, got {shown(value)}")
+        raise InputError(f"{key} must be true or false, got {shown(value)}")
     return _SWITCH_WORDS[word]
 
 
 def parse_choice(key: str, value: Any, choices: Sequence[str]) -> str:
     word = value.strip().lower() if isinstance(value, str) else ""
     if word not in choices:
-        raise ValueError(f"{key} must be one of {', '.join(choices)}, got {shown(value)}{suggestion(word, choices)}")
+        raise InputError(f"{key} must be one of {', '.join(choices)}, got {shown(value)}{suggestion(word, choices)}")
     return word
 
 
@@ -198,15 +199,15 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     # YAML does not take a tab as white space, but editors supply them.
     text = read_text(path).expandtabs(4)
     if not text.strip():
-        raise ValueError(f"{path} is empty; write one `key: value` on each line")
+        raise InputError(f"{path} is empty; write one `key: value` on each line")
     try:
         documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = "" if type(error) is yaml.MarkedYAMLError else "; write one `key: value` on each line"
-        raise ValueError(f"{path}{line}: {error.problem}{fix}") from None
+        raise InputError(f"{path}{line}: {error.problem}{fix}") from None
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
-        raise ValueError(f"{path} is not plain YAML; write one `key: value` on each line") from None
+        raise InputError(f"{path} is not plain YAML; write one `key: value` on each line") from None
     if len(documents) > 1:
-        raise ValueError(f"{path} holds {len(documents)} YAML documents; keep one, or remove the --- between them")
+        raise InputError(f"{path} holds {len(documents)} YAML documents; keep one, or remove the --- between them")
     return documents[0] if documents else {}

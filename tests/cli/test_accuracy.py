@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from sparse_dit.cli import main
 from sparse_dit.config import SparseConfig
-from sparse_dit.tools.accuracy import metrics, report
+from sparse_dit.tools.accuracy import identity, metrics, report, store
 from sparse_dit.tools.measuring.runner import Runner
 
 HOSTILE = '=HYPERLINK("x") <script>alert(1)</script> {{ 7*7 }} & café'
@@ -140,6 +140,8 @@ def test_a_new_config_keeps_the_old_results_and_remakes_a_damaged_dense_clip(com
 @pytest.mark.parametrize("quicker", [0, 1])
 def test_min_psnr_takes_the_fastest_whose_worst_clip_passes(command, folder, made, quicker):
     results = results_in(folder)
+    for dense in results["dense"].values():
+        dense["seconds"] = 1
     for index, entry in enumerate(results["sparse"].values()):
         for clip, psnr in zip(entry["clips"].values(), (50, 31) if index == quicker else (36, 35), strict=True):
             clip.update(seconds=1 if index == quicker else 2, psnr_db=psnr)
@@ -158,6 +160,44 @@ def test_a_config_that_stays_dense_says_so_and_cannot_win(command, folder, capsy
         main([*command, "--sparsity", "0.4", "--min-tokens", "9999", "--output", str(folder), "--min-psnr", "30"]) == 1
     )
     assert "No call was sparse (fewer than min_tokens (9999) tokens)" in capsys.readouterr().out
+
+
+def test_a_config_whose_pins_cover_every_block_cannot_win(command, folder):
+    assert main([*command, "--sink-frames=2", "--sparsity=0.4", "--output", str(folder), "--min-psnr", "45"]) == 1
+    assert not (folder / "best.yaml").exists()
+
+
+def test_an_impossible_time_is_flagged_and_the_work_decides(command, folder, capsys):
+    results = results_in(folder)
+    for entry, seconds, skipped in zip(results["sparse"].values(), (1, 2), (0.25, 0.4), strict=True):
+        for key, clip in entry["clips"].items():
+            clip["seconds"], clip["stats"]["run_sparsity"], results["dense"][key]["seconds"] = seconds, skipped, 2.34
+    (folder / "results.json").write_text(json.dumps(results), encoding="utf-8-sig")
+    assert main([*command, *SWEEP, "--output", str(folder), "--min-psnr", "1"]) == 0
+    assert SparseConfig.from_yaml(folder / "best.yaml").method == "clustered"
+    for text in (capsys.readouterr().out, " ".join(Page(folder / "report.html").text)):
+        assert "2.34x is impossible" in text and "allows 1.33x" in text and "skips 40%" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [({"dense": {}}, 0), ({"baseline": None}, 0), ({"conditions": None}, 2), ({"sparse": []}, 2),
+     ({"floor": {"a": {"psnr_db": "high"}}}, 2), ({"dense": {"a": {"prompt": "", "seed": 0, "seconds": 0}}}, 2)],
+)  # fmt: skip
+def test_an_edited_results_file_is_made_whole_or_refused(command, folder, capsys, change, status):
+    (folder / "results.json").write_text(json.dumps(results_in(folder) | change))
+    assert main([*command, "--method=pooled", "--sparsity=0.4", "--output", str(folder)]) == status
+    assert ("is damaged at" in capsys.readouterr().err) == (status == 2)
+
+
+def test_clips_of_another_method_are_kept_with_their_report_and_made_again(command, folder, made, monkeypatch):
+    before, report_before = results_in(folder), (folder / "report.html").read_bytes()
+    for module in (identity, store):
+        monkeypatch.setattr(module, "method_digest", lambda: "a later one")
+    assert main([*command, "--method=pooled", "--sparsity=0.4", "--output", str(folder)]) == 0
+    assert made == [("a cat", True), (HOSTILE, True)]
+    assert results_in(folder)["sparse"].items() > before["sparse"].items()
+    assert (folder / "report-earlier-1.html").read_bytes() == report_before
 
 
 def test_an_image_model_with_seeds_and_lpips(models, tmp_path, monkeypatch, capsys):

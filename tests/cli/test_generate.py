@@ -14,6 +14,7 @@ from PIL import Image
 
 from sparse_dit import SparseConfig
 from sparse_dit.cli import main
+from sparse_dit.config import read_config
 from sparse_dit.tools.loading import checkpoints as loading
 
 SMALL_DEMO = ["--frames", "4", "--height", "72", "--width", "96", "--steps", "2", "--min-tokens", "0", "--device=cpu"]
@@ -72,6 +73,53 @@ def test_saved_paths_work_from_another_folder(models, monkeypatch):
     assert Path("again.png").read_bytes() == Path("clip.png").read_bytes()
 
 
+TINY = ["--height=32", "--width=32", "--frames=5", "--steps=2", "--min-tokens=9999"]
+
+
+def test_a_prompt_file_gives_a_clip_for_each_row_that_its_settings_repeat(models, monkeypatch):
+    for seed, name in enumerate(("a.png", "b.png")):
+        saved_pipes.save_picture(Path(name), seed)
+    Path("rows.csv").write_text("prompt,image,seed\na cat,a.png,7\na dog,b.png,\n")
+    flags = ["--model", models("wan22_i2v"), "--prompts=rows.csv", "--last-image=a.png", "--seed=3", *TINY]
+    flags += [f"--lora={saved_pipes.save_lora(Path('style.safetensors'))}:2", "--call", "guidance_scale_2=9"]
+    assert main(["generate", *flags, "--output", "one.mp4"]) == 2
+    assert main(["generate", *flags]) == 0
+    monkeypatch.chdir("outputs")
+    saved = [read_config(f"{stem}.settings.yaml").generation for stem in ("clip", "clip-2")]
+    rows = [(each["prompt"], Path(each["image"]).name, each["seed"]) for each in saved]
+    assert rows == [("a cat", "a.png", "7"), ("a dog", "b.png", "3")]
+    changes = [[], ["--call=guidance_scale_2=1"], ["--lora=../style.safetensors"], ["--last-image=../b.png"]]
+    for change in changes:
+        assert main(["generate", "--config=clip-2.settings.yaml", "--output=again.mp4", *change]) == 0
+        assert (Path("again.mp4").read_bytes() == Path("clip-2.mp4").read_bytes()) == (not change)
+
+
+def test_only_the_flag_runs_a_set_up(capsys):
+    Path("serve.py").write_text("print('imported')\ndef prepare(pipe):\n    print(type(pipe).__name__)\nfail = len\n")
+    tiny = ["--frames=1", "--height=12", "--width=12", "--steps=1"]
+    assert main(["generate", *tiny, "--setup", "serve.py:prepare"]) == 0
+    assert "DemoPipeline" in capsys.readouterr().out
+    assert main(["generate", "--config", "outputs/clip.settings.yaml"]) == 2
+    printed = capsys.readouterr()
+    assert "imported" not in printed.out and "cannot name code to run" in printed.err
+    assert main(["generate", "--config", "outputs/clip.settings.yaml", "--setup", "serve.py:fail"]) == 2
+    assert "serve.py: TypeError" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_while_another_is_running_keeps_its_clip(monkeypatch):
+    tiny, load = ["--frames=2", "--height=12", "--width=12", "--steps=1"], loading.load_pipeline
+
+    def let_another_finish(plan):
+        monkeypatch.setattr(loading, "load_pipeline", load)
+        assert main(["generate", *tiny, "--seed=2"]) == 0
+        return load(plan)
+
+    monkeypatch.setattr(loading, "load_pipeline", let_another_finish)
+    assert main(["generate", *tiny, "--seed=1"]) == 0
+    seeds = [read_config(f"outputs/{stem}.settings.yaml").generation["seed"] for stem in ("clip", "clip-2")]
+    assert seeds == ["2", "1"] and len(list(Path("outputs").iterdir())) == 6
+
+
 @pytest.mark.parametrize(
     ("settings", "warned"), [([], True), (["--sparsity=0", "--top-p=0.9"], True), (["--sparsity=0"], False)]
 )
@@ -97,6 +145,17 @@ def test_a_run_that_should_have_been_sparse_says_so(settings, warned, capsys):
         (None, ["--model", "./absent", "--prompt", "a"], "no folder"),
         (None, ["--model", ".", "--prompt", "a"], "no model_index.json"),
         (None, ["--model", "notes.txt", "--prompt", "a"], "is a file"),
+        (None, ["--call", "num_frame=3"], "did you mean num_frames"),
+        (None, ["--call", "num_frames=3"], "its own flag, --frames"),
+        (None, ["--call", "generator=3"], "the seed sets it"),
+        (None, ["--call", "3"], "NAME=VALUE"),
+        (None, ["--lora", "notes.txt"], "takes no LoRA"),
+        (None, ["--setup", "serve.py"], "FILE.py:FUNCTION"),
+        (None, ["--setup", "absent.py:prepare"], "no file"),
+        (None, ["--setup", "notes.txt:prepare"], "SyntaxError"),
+        (None, ["--last-image", "start.png"], "does not take --last-image"),
+        ("wan_t2v", ["--prompt", "a", "--lora", "absent.safetensors"], "no file"),
+        ("wan_t2v", ["--prompt", "a", "--lora", "notes.txt"], "not a file of weights"),
         ("wan_t2v", [], "--prompt"),
         ("wan_t2v", ["--prompt", "a", "--image", "start.png"], "image-to-video checkpoint"),
         ("wan_i2v", ["--prompt", "a"], "add --image"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sparse_dit.cli import COMMANDS, generate, main
+from sparse_dit.text.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 HELP_WITHOUT_TORCH = """
@@ -72,12 +73,21 @@ def test_expected_failures_get_one_line(error, status, expected, monkeypatch, ca
     assert expected in message and message.count("\n") == 1
 
 
-def test_a_bug_keeps_its_traceback(monkeypatch):
-    with pytest.raises(RuntimeError, match="a bug"):
-        fail_with(RuntimeError("a bug"), monkeypatch)
+@pytest.mark.parametrize("error", [RuntimeError("a bug"), ValueError("a bug"), ImportError("a bug", name="sparse_dit")])
+def test_a_bug_keeps_its_traceback(error, monkeypatch):
+    with pytest.raises(type(error), match="a bug"):
+        fail_with(error, monkeypatch)
 
 
 def test_the_debug_variable_shows_a_mistake_in_full(monkeypatch):
     monkeypatch.setenv("SPARSE_DIT_DEBUG", "1")
-    with pytest.raises(ValueError, match="a mistake"):
-        fail_with(ValueError("a mistake"), monkeypatch)
+    with pytest.raises(InputError, match="a mistake"):
+        fail_with(InputError("a mistake"), monkeypatch)
+
+
+@pytest.mark.parametrize("command", ["generate", "accuracy", "latency", "kernels"])
+def test_a_missing_back_end_gets_one_line_and_no_results(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main([command, "--backend", "blitz"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'blitz' cannot run here" in line and not [path for path in tmp_path.rglob("*") if path.is_file()]

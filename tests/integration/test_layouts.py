@@ -295,7 +295,12 @@ def test_a_z_image_edit_finds_the_picture_behind_each_rows_captions_and_referenc
     model.noise_refiner = torch.nn.ModuleList()
     reference, picture = torch.randn(4, 1, 10, 14), torch.randn(4, 1, 72, 88)
     captions = [[torch.randn(length, TEXT_DIM), torch.randn(3, TEXT_DIM)] for length in (40, 5)]
-    arguments = {"t": torch.ones(2), "cap_feats": captions, "siglip_feats": [None] * 2, "image_noise_mask": [[0, 1]] * 2}
+    arguments = {
+        "t": torch.ones(2),
+        "cap_feats": captions,
+        "siglip_feats": [None] * 2,
+        "image_noise_mask": [[0, 1]] * 2,
+    }
     for latents in (picture, nudge("z_image", [picture], (1, 36, 44), (0, 0, 0))[0]):
         one_pass(model, arguments | {"x": [[reference, latents]] * 2})
     changed = (sparse_calls[0].value != sparse_calls[2].value).any(-1).any(1).nonzero()[:, 1].tolist()

@@ -23,6 +23,7 @@ def test_the_public_names():
         "SparseAttnProcessor",
         "SparseConfig",
         "block_sparse_attention",
+        "compare",
         "register_model",
         "sparse_attention",
     ]

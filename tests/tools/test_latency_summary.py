@@ -1,7 +1,7 @@
 import pytest
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.tools.latency.summary import summarise
+from sparse_dit.tools.latency.summary import schedule, summarise
 from sparse_dit.tools.measuring.baseline import Baseline
 
 # Ten calls of 0.6 s: attention is 6 s of a 10 s step.
@@ -46,3 +46,10 @@ def test_one_timed_sparse_step_is_charged_to_every_sparse_step_and_a_slow_mask_i
 def test_a_share_above_one_gives_no_ceiling():
     runs = {"dense": [run([5], (), None)], "sparse": [run([4], [0], None)]}
     assert summarise(runs, BASELINE, SparseConfig(), None)["ceiling"] == {"step": None}
+
+
+@pytest.mark.parametrize(
+    ("total", "handover", "orders"), [(4, None, [1]), (4, 2, [1, 2]), (4, 1, [1]), (40, 15, [8, 15, 23, 31, 39])]
+)
+def test_a_second_transformer_makes_its_own_first_order(total, handover, orders):
+    assert schedule(SparseConfig(), "clustered", total, handover)[1] == orders

@@ -10,7 +10,7 @@ import torch
 from sparse_dit import backends
 from sparse_dit.tools.loading import checkpoints as loading
 from sparse_dit.tools.loading import devices
-from sparse_dit.tools.loading.calling import generate_clip
+from sparse_dit.tools.loading.calling import frame_rate, generate_clip
 from sparse_dit.tools.loading.request import Request
 
 
@@ -72,7 +72,7 @@ def test_a_picture_sets_the_proportions_unless_a_size_is_given(models, tmp_path)
     request = Request(models("wan_ti2v"), image=saved_pipes.save_picture(tmp_path / "four_by_three.png"))
     plan = loading.resolve(request)
     assert plan.pipeline_class is diffusers.WanImageToVideoPipeline
-    assert (plan.request.height, plan.request.width) == (544, 736)
+    assert (plan.request.height, plan.request.width) == (832, 1088)
     assert loading.resolve(replace(request, height=320)).request.height == 320
 
 
@@ -102,4 +102,86 @@ def test_a_hub_id_that_cannot_be_fetched_says_what_to_check(monkeypatch):
 def test_a_missing_back_end_is_a_users_mistake(monkeypatch):
     monkeypatch.setattr(type(backends.load("torch")), "missing", lambda self: "not installed")
     with pytest.raises(ValueError, match=r"not installed.*--backend"):
-        loading.check_backend("torch")
+        devices.check_backend("torch")
+
+
+def checkpoint(parent, name, pipeline, transformer="WanTransformer3DModel", config=None, **index):
+    """Only its JSON files, which is all that `resolve` reads."""
+    if not hasattr(diffusers, pipeline):
+        pytest.skip(f"diffusers {diffusers.__version__} has no {pipeline}")
+    (parent / name / "transformer").mkdir(parents=True)
+    (parent / name / "transformer" / "config.json").write_text(json.dumps(config or {}))
+    index |= {"_class_name": pipeline, "transformer": ["diffusers", transformer]}
+    (parent / name / "model_index.json").write_text(json.dumps(index))
+    return parent / name
+
+
+COGVIDEOX, FLUX = "CogVideoXTransformer3DModel", "FluxTransformer2DModel"
+
+
+@pytest.mark.parametrize(
+    ("name", "pipeline", "details", "expected"),
+    [
+        ("Wan2.1-T2V-1.3B", "WanPipeline", {}, (480, 832, 81, 50, 5)),
+        ("renamed", "WanPipeline", {"config": {"num_attention_heads": 40}}, (720, 1280, 81, 50, 5)),
+        ("renamed", "WanPipeline", {"expand_timesteps": True}, (704, 1280, 121, 50, 5)),
+        ("renamed", "WanPipeline", {"boundary_ratio": 0.875}, (720, 1280, 81, 40, 4)),
+        ("Wan2.1-I2V-14B-480P", "WanImageToVideoPipeline", {}, (544, 736, 81, 40, 5)),
+        ("Wan2.1-I2V-14B-720P", "WanImageToVideoPipeline", {}, (832, 1120, 81, 40, 5)),
+        ("renamed", "WanImageToVideoPipeline", {"boundary_ratio": 0.9}, (832, 1120, 81, 40, 3.5)),
+        ("1.5", "CogVideoXPipeline", {"transformer": COGVIDEOX, "config": {"patch_size_t": 2}}, (768, 1360, 81, 50, 6)),
+        ("s", "FluxPipeline", {"transformer": FLUX, "config": {"guidance_embeds": False}}, (None, None, None, 4, 0)),
+        ("Kontext", "FluxKontextPipeline", {"transformer": FLUX}, (896, 1184, None, 28, 2.5)),
+        ("Z-Image-Turbo", "ZImagePipeline", {"transformer": "ZImageTransformer2DModel"}, (None, None, None, 8, 0)),
+    ],
+)
+def test_a_checkpoint_gets_its_publishers_values(name, pipeline, details, expected, tmp_path):
+    picture = saved_pipes.save_picture(tmp_path / "4x3.png") if "ImageTo" in pipeline or name == "Kontext" else None
+    found = loading.resolve(Request(checkpoint(tmp_path, name, pipeline, **details), image=picture)).request
+    assert (found.height, found.width, found.frames, found.steps, found.guidance) == expected
+
+
+def test_wan_22s_second_guidance_goes_with_the_published_first(tmp_path):
+    model = checkpoint(tmp_path, "A14B", "WanPipeline", boundary_ratio=0.875)
+    asked = [{}, {"guidance": 1}, {"call": "guidance_scale_2=2"}]
+    calls = [loading.resolve(Request(model, **flags)).request.call for flags in asked]
+    assert calls == [("guidance_scale_2=3.0",), (), ("guidance_scale_2=2",)]
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "fps"), [("Cosmos2_5_PredictBasePipeline", 16), ("HunyuanVideoFramepackPipeline", 30)]
+)
+def test_frame_rates_that_differ_from_the_familys(pipeline, fps):
+    assert frame_rate(object.__new__(getattr(diffusers, pipeline))) == fps
+
+
+@pytest.mark.parametrize(
+    ("config", "pictures", "message"),
+    [
+        ({"image_dim": 16, "pos_embed_seq_len": 514}, ["image"], "add --last-image"),
+        ({"image_dim": 16}, ["image", "last_image"], "takes one picture"),
+        ({}, ["last_image"], "add --image"),
+    ],
+)
+def test_the_number_of_pictures_is_checked_before_any_weights_load(config, pictures, message, tmp_path):
+    model = checkpoint(tmp_path, "wan", "WanImageToVideoPipeline", config=config)
+    with pytest.raises(ValueError, match=message):
+        loading.resolve(Request(model, **dict.fromkeys(pictures, saved_pipes.save_picture(tmp_path / "a.png"))))
+
+
+def test_each_lora_goes_to_its_transformer_at_its_weight(models, tmp_path):
+    names = ["Style_HighNoise", "lightning-low_noise_model", "flow", "high"]
+    high, low, both, named = (saved_pipes.save_lora(tmp_path / f"{name}.safetensors") for name in names)
+    loras = [f"{high}:0.5", low, f"{both}:-1", f"transformer_2={named}:2"]
+    picture = saved_pipes.save_picture(tmp_path / "a.png")
+    pipe = loading.load_pipeline(loading.resolve(Request(models("wan22_i2v"), image=picture, lora=loras)))
+    layers = [model.blocks[1].attn1.to_v for model in (pipe.transformer, pipe.transformer_2)]
+    weights = [[layer.scaling[name] for name in layer.active_adapters if name in layer.scaling] for layer in layers]
+    assert weights == [[0.5, -1], [1, -1, 2]]
+
+
+@pytest.mark.parametrize("details", [{"width": 64}, {"layer": "transformer_blocks.0.attn.to_q"}])
+def test_another_models_lora_is_refused(details, models, tmp_path):
+    lora = saved_pipes.save_lora(tmp_path / "other.safetensors", **details)
+    with pytest.raises(ValueError, match=r"other\.safetensors does not fit"):
+        loading.load_pipeline(loading.resolve(Request(models("wan_t2v"), lora=lora)))

@@ -55,3 +55,11 @@ def test_missing_lpips_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchmetrics.image.lpip", None)
     with pytest.raises(ValueError, match=r"sparse-dit\[lpips\]"):
         load_lpips()
+
+
+def test_flicker_tells_an_error_that_comes_and_goes_from_one_that_stays():
+    dense = np.random.default_rng(0).integers(50, 200, size=(4, 16, 16, 3), dtype=np.uint8)
+    blinking = (dense + np.array([3, -3, 3, -3]).reshape(4, 1, 1, 1)).astype(np.uint8)
+    steady, unsteady = compare(dense, dense + 3), compare(dense, blinking)
+    assert steady["psnr_db"] == pytest.approx(unsteady["psnr_db"])
+    assert (steady["flicker"], unsteady["flicker"], compare(dense[:1], blinking[:1])["flicker"]) == (0, 6, None)

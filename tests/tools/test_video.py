@@ -1,5 +1,4 @@
 import subprocess
-import sys
 
 import imageio_ffmpeg
 import numpy as np
@@ -7,7 +6,7 @@ import pytest
 from PIL import Image
 
 from sparse_dit.tools.output.destination import choose_destination
-from sparse_dit.tools.output.video import Clip, find_ffmpeg, write_clip
+from sparse_dit.tools.output.video import Clip, write_clip
 
 COLOURS = np.array([[220, 30, 30], [30, 200, 60], [40, 60, 230]], dtype=np.uint8)
 
@@ -30,7 +29,7 @@ def test_an_mp4_keeps_its_frames_rate_and_colours(size, stored, tmp_path):
 def test_an_mp4_carries_each_channel_of_the_sound(tmp_path):
     tone = 0.5 * np.sin(np.arange(24000) / 10, dtype=np.float32)
     write_clip(tmp_path / "clip.mp4", Clip(flat_frames(16, 16), 3, np.stack([tone, 0 * tone]), 24000))
-    command = [find_ffmpeg(), "-i", str(tmp_path / "clip.mp4"), "-f", "f32le", "pipe:"]
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", str(tmp_path / "clip.mp4"), "-f", "f32le", "pipe:"]
     left, right = np.frombuffer(subprocess.run(command, capture_output=True, check=True).stdout, "<f4").reshape(-1, 2).T
     assert left.std() > 0.3 and right.std() < 0.01
 
@@ -60,11 +59,3 @@ def test_a_folder_never_loses_an_earlier_result(tmp_path):
     (tmp_path / "clip.mp4").touch()
     (tmp_path / "clip-2.settings.yaml").touch()
     assert choose_destination(str(tmp_path), one_frame=False).clip == tmp_path / "clip-3.mp4"
-
-
-def test_without_ffmpeg_a_folder_gets_a_gif_and_a_named_mp4_is_refused(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    assert choose_destination(str(tmp_path), one_frame=False).clip.name == "clip.gif"
-    assert "imageio-ffmpeg" in caplog.text
-    with pytest.raises(ValueError, match="pip install imageio-ffmpeg"):
-        choose_destination(str(tmp_path / "clip.mp4"), one_frame=False)

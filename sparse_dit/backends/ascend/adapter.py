@@ -13,6 +13,7 @@ from sparse_dit.core.backend import Backend
 from sparse_dit.core.blocks import stretch
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.stages import Stages
+from sparse_dit.text.errors import InputError
 
 
 class AscendBackend(Backend):
@@ -108,6 +109,6 @@ class AscendBackend(Backend):
 
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if reason := runtime.misplaced(query):
-            raise ValueError(f"backend {self.name!r} cannot serve this call: {reason}. Move the model to the card")
+            raise InputError(f"backend {self.name!r} cannot serve this call: {reason}. Move the model to the card")
         output = fused_attention(query, key, value, scale)
         return super().dense(query, key, value, scale) if output is None else output

@@ -18,6 +18,7 @@ from sparse_dit.backends.ascend.adapter import AscendBackend
 from sparse_dit.core.blocks import UINT16_PADDING, count_blocks, to_sabi
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import repeat_heads
+from sparse_dit.text.errors import InputError
 
 logger = logging.getLogger("sparse_dit")
 
@@ -88,7 +89,7 @@ class BlitzBackend(AscendBackend):
     ) -> tuple[Tensor, Tensor | None]:
         _, heads, tokens, head_dim = query.shape
         if mask.shape[3] > UINT16_PADDING:
-            raise ValueError(f"a uint16 sabi cannot name {mask.shape[3]} key blocks: use a larger block_shape")
+            raise InputError(f"a uint16 sabi cannot name {mask.shape[3]} key blocks: use a larger block_shape")
         if head_dim != 128:
             _warn_untested(head_dim)
         query, mask = _avoid_split_tiles(query, mask, block_shape[0])

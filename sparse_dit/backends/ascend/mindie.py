@@ -9,6 +9,7 @@ from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.adapter import AscendBackend
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import repeat_heads
+from sparse_dit.text.errors import InputError
 
 BLOCK_SIZE = 128
 COLUMN_ALIGNMENT = 32
@@ -71,7 +72,7 @@ class MindieBackend(AscendBackend):
     ) -> tuple[Tensor, Tensor | None]:
         heads, longest = query.shape[1], max(query.shape[2], key.shape[2])
         if longest > MOST_TOKENS:
-            raise ValueError(f"backend 'mindie' takes at most {MOST_TOKENS} tokens, not {longest}. Use backend='npu'")
+            raise InputError(f"backend 'mindie' takes at most {MOST_TOKENS} tokens, not {longest}. Use backend='npu'")
         filler = mask.new_zeros(*mask.shape[:3], -mask.shape[3] % COLUMN_ALIGNMENT)
         output = self.operator()(
             query.contiguous(),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparse_dit.tools.output.video import Clip, find_ffmpeg, write_clip
+from sparse_dit.tools.output.video import Clip, write_clip
 
 DIFFERENCE_GAIN = 4
 # A smaller clip is enlarged, or the codec's halved colour resolution would hide what there is to see.
@@ -21,15 +21,7 @@ def side_by_side(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
 
 
 def write_comparison(stem: Path, dense: np.ndarray, sparse: Clip) -> Path:
-    """Write an MP4, a PNG for one frame, or a GIF where there is no ffmpeg, and return its path."""
-    path = stem.with_suffix(".png" if len(dense) == 1 else ".mp4" if _has_ffmpeg() else ".gif")
+    """Write an MP4, or a PNG for one frame, and return its path."""
+    path = stem.with_suffix(".png" if len(dense) == 1 else ".mp4")
     write_clip(path, Clip(side_by_side(dense, sparse.frames), sparse.fps))
     return path
-
-
-def _has_ffmpeg() -> bool:
-    try:
-        find_ffmpeg()
-    except ValueError:
-        return False
-    return True

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from sparse_dit.config import SparseConfig
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import normal_key, shown
 
 
@@ -17,12 +18,12 @@ def parse_axes(specs: Sequence[str]) -> dict[str, list[str]]:
         name, _, listed = spec.partition("=")
         key, values = normal_key(name), [value.strip() for value in listed.split(",") if value.strip()]
         if not values:
-            raise ValueError(f"--sweep takes SETTING=VALUE,VALUE such as sparsity=0.7,0.85; got {shown(spec)}")
+            raise InputError(f"--sweep takes SETTING=VALUE,VALUE such as sparsity=0.7,0.85; got {shown(spec)}")
         if key in axes:
-            raise ValueError(f"--sweep names {key} twice; list all its values once, as {key}=VALUE,VALUE")
+            raise InputError(f"--sweep names {key} twice; list all its values once, as {key}=VALUE,VALUE")
         # Each half of a pair would be read as a square block, and the sweep would try neither shape meant.
         if key == "block_shape" and re.search(r"[\[(]", listed):
-            raise ValueError(f"--sweep takes block shapes as 128x128,128x512; got {shown(listed)}")
+            raise InputError(f"--sweep takes block shapes as 128x128,128x512; got {shown(listed)}")
         axes[key] = values
     return axes
 

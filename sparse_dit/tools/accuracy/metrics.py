@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
+
+from sparse_dit.text.errors import InputError
 
 # Identical pictures have an infinite PSNR, which JSON cannot hold and a mean cannot use.
 MAX_PSNR_DB = 100.0
@@ -26,7 +29,7 @@ def compare(reference: np.ndarray, clip: np.ndarray, lpips: FrameDistance | None
         given = " and ".join(f"{array.dtype} {array.shape}" for array in (reference, clip))
         raise ValueError(f"expected two uint8 clips of one shape, got {given}")
     if min(clip.shape[1:3]) < _SSIM_WINDOW:
-        raise ValueError(f"SSIM needs frames of at least {_SSIM_WINDOW} pixels a side; raise --height and --width")
+        raise InputError(f"SSIM needs frames of at least {_SSIM_WINDOW} pixels a side; raise --height and --width")
     pairs = list(zip(reference, clip, strict=True))
     with np.errstate(divide="ignore"):
         frame_psnr = np.array([peak_signal_noise_ratio(*pair, data_range=255) for pair in pairs])
@@ -37,11 +40,22 @@ def compare(reference: np.ndarray, clip: np.ndarray, lpips: FrameDistance | None
         "psnr_db": min(float(psnr), MAX_PSNR_DB),
         "ssim": float(np.mean(frame_ssim)),
         "lpips": None if lpips is None else float(np.mean([lpips(*pair) for pair in pairs])),
+        "flicker": _flicker(reference, clip),
         "worst_frame": worst,
         "worst_frame_psnr_db": min(float(frame_psnr[worst]), MAX_PSNR_DB),
         "frame_psnr_db": frame_psnr.clip(max=MAX_PSNR_DB).round(3).tolist(),
         "frame_ssim": np.round(frame_ssim, 5).tolist(),
     }
+
+
+def _flicker(reference: np.ndarray, clip: np.ndarray) -> float | None:
+    """How much the error changes from one frame to the next: the root mean square, in levels of 255.
+
+    An error that stays put gives 0 and one that comes and goes gives much, where PSNR rates the two alike.
+    """
+    errors = (frame.astype(np.float32) - exact for exact, frame in zip(reference, clip, strict=True))
+    squares = [np.square(later - earlier).mean() for earlier, later in itertools.pairwise(errors)]
+    return float(np.sqrt(np.mean(squares))) if squares else None
 
 
 def _ssim(reference: np.ndarray, frame: np.ndarray) -> float:
@@ -61,9 +75,9 @@ def load_lpips() -> FrameDistance:
 
         metric = LearnedPerceptualImagePatchSimilarity(net_type="alex", normalize=True)
     except ImportError as error:
-        raise ValueError("--lpips needs an extra: pip install 'sparse-dit[lpips]'") from error
+        raise InputError("--lpips needs an extra: pip install 'sparse-dit[lpips]'") from error
     except OSError as error:
-        raise ValueError(
+        raise InputError(
             f"--lpips could not download AlexNet's weights ({error}); run once with a network, or leave out --lpips"
         ) from error
 

@@ -13,7 +13,8 @@ import jinja2
 
 from sparse_dit.tools.accuracy import plots
 from sparse_dit.tools.accuracy.comparison import DIFFERENCE_GAIN
-from sparse_dit.tools.accuracy.summary import Row, findings, table
+from sparse_dit.tools.accuracy.ranking import Row
+from sparse_dit.tools.accuracy.summary import findings, table
 from sparse_dit.tools.accuracy.sweep import Sweep
 from sparse_dit.tools.output.environment import describe
 
@@ -21,7 +22,7 @@ from sparse_dit.tools.output.environment import describe
 MAX_EMBEDDED_BYTES = 64 << 20
 MAX_EMBEDDED_CLIPS = 60
 
-_TYPES = {".mp4": "video/mp4", ".png": "image/png", ".gif": "image/gif", ".svg": "image/svg+xml"}
+_TYPES = {".mp4": "video/mp4", ".png": "image/png", ".svg": "image/svg+xml"}
 
 
 def render_report(sweep: Sweep, rows: Sequence[Row], min_psnr_db: float | None, verdict: str | None) -> str:
@@ -29,7 +30,9 @@ def render_report(sweep: Sweep, rows: Sequence[Row], min_psnr_db: float | None, 
     assert floor is not None
     sections = []
     for config, row in zip(sweep.configs, rows, strict=True):
-        clips = [{**case._asdict(), **clip, "source": None} for case, clip in sweep.clips(config).items()]
+        clips = [
+            {"flicker": None, **clip, **case._asdict(), "source": None} for case, clip in sweep.clips(config).items()
+        ]
         layers = _data_url(plots.error_by_layer_and_step(row["layers"]), ".svg") if row["layers"] else None
         sections.append({"label": row["label"], "clips": sorted(clips, key=lambda c: c["psnr_db"]), "layers": layers})
     _embed(sections, sweep.store.folder)
@@ -39,7 +42,7 @@ def render_report(sweep: Sweep, rows: Sequence[Row], min_psnr_db: float | None, 
     page = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).from_string(template)
     return page.render(
         model=results["conditions"]["model"],
-        machine=describe(results["environment"]),
+        machine=describe(sweep.store.environment),
         table=table(rows, floor),
         verdict=verdict,
         findings=findings(rows),

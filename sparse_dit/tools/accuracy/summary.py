@@ -1,26 +1,26 @@
-"""What a sweep adds up to: one row for each config, the config to pick, and the rows of the CSV files."""
+"""What a sweep adds up to: one row for each config, and the rows of the CSV files."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.tools.accuracy.grid import labels
-from sparse_dit.tools.accuracy.store import config_key
+from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.accuracy.identity import config_key
+from sparse_dit.tools.accuracy.ranking import Row, is_impossible, most_speedup, work_left
 from sparse_dit.tools.accuracy.sweep import Sweep
-
-Row = dict[str, Any]
+from sparse_dit.tools.output.tables import csv_text
 
 _FIGURES = ("psnr_db", "ssim", "lpips", "worst_frame", "worst_frame_psnr_db")
+_OPTIONAL_COLUMNS = (("flicker", "flicker", ".2f"), ("LPIPS", "lpips", ".4f"))
 _LISTED = 3
 
 
 def summarise(sweep: Sweep) -> list[Row]:
     """One row for each config of a finished sweep."""
-    return [_row(sweep, config, label) for config, label in zip(sweep.configs, labels(sweep.configs), strict=True)]
+    return [_row(sweep, config, label) for config, label in sweep.labels.items()]
 
 
 def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
@@ -30,7 +30,7 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
     worst_frame = min(by_case, key=lambda case: by_case[case]["worst_frame_psnr_db"])
     dense_s = fmean(sweep.store.results["dense"][case.key]["seconds"] for case in by_case)
     seconds = fmean(clip["seconds"] for clip in clips)
-    distances = [clip["lpips"] for clip in clips]
+    stats = [clip["stats"] for clip in clips]
     return {
         "label": label,
         "key": config_key(config),
@@ -38,45 +38,49 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
         "seconds": seconds,
         "dense_seconds": dense_s,
         "speedup": dense_s / seconds,
-        "achieved_sparsity": fmean(clip["stats"]["achieved_sparsity"] for clip in clips),
-        "ran_sparse": any(clip["stats"]["sparse_calls"] for clip in clips),
+        "clip_seconds": [clip["seconds"] for clip in clips],
+        "most_speedup": most_speedup(fmean(map(work_left, stats)), sweep.store.results["baseline"]),
+        # A step cache may skip more calls under one config than under another.
+        "calls_computed": fmean(work_left(each) * (each["sparse_calls"] + each["dense_calls"]) for each in stats),
+        "achieved_sparsity": fmean(each["achieved_sparsity"] for each in stats),
+        "run_sparsity": fmean(each.get("run_sparsity", 0) for each in stats),
+        "ran_sparse": any(each["sparse_calls"] and each["achieved_sparsity"] > 0 for each in stats),
         "dense_reasons": sorted({reason for clip in clips for reason in clip["stats"]["dense_reasons"]}),
         "notes": sorted({note for clip in clips for note in clip["stats"]["notes"]}),
         "psnr_db": fmean(clip["psnr_db"] for clip in clips),
         "ssim": fmean(clip["ssim"] for clip in clips),
-        "lpips": None if None in distances else fmean(distances),
+        "lpips": _mean_if_measured(clips, "lpips"),
+        "flicker": _mean_if_measured(clips, "flicker"),
         "worst_psnr_db": by_case[worst]["psnr_db"],
-        "worst_clip": worst._asdict(),
+        "worst_clip": worst.described,
         "worst_frame_psnr_db": by_case[worst_frame]["worst_frame_psnr_db"],
-        "worst_frame": {**worst_frame._asdict(), "frame": by_case[worst_frame]["worst_frame"]},
+        "worst_frame": {**worst_frame.described, "frame": by_case[worst_frame]["worst_frame"]},
         "layers": sweep.store.entry(config)["layers"].get(worst.key),
     }
 
 
-def fastest_meeting(rows: Sequence[Row], min_psnr_db: float) -> Row | None:
-    """The fastest config whose worst clip reaches the PSNR. One that never ran sparse proves nothing."""
-    passing = [row for row in rows if row["ran_sparse"] and row["worst_psnr_db"] >= min_psnr_db]
-    return min(passing, key=lambda row: row["seconds"], default=None)
+def _mean_if_measured(clips: Sequence[Row], figure: str) -> float | None:
+    return None if any(clip.get(figure) is None for clip in clips) else fmean(clip[figure] for clip in clips)
 
 
 def table(rows: Sequence[Row], floor: Row) -> list[list[str]]:
     """The cells of the summary table, with the header first."""
+    optional = [column for column in _OPTIONAL_COLUMNS if any(row[column[1]] is not None for row in rows)]
 
     def quality(figures: Row, worst_clip: str) -> list[str]:
-        lpips = [f"{figures['lpips']:.4f}" if figures["lpips"] is not None else "-"] if has_lpips else []
+        others = ["-" if figures.get(name) is None else format(figures[name], form) for _, name, form in optional]
         worst_frame = f"{figures['worst_frame_psnr_db']:.1f}"
-        return [f"{figures['psnr_db']:.1f}", worst_clip, worst_frame, f"{figures['ssim']:.4f}", *lpips]
+        return [f"{figures['psnr_db']:.1f}", worst_clip, worst_frame, f"{figures['ssim']:.4f}", *others]
 
-    has_lpips = any(row["lpips"] is not None for row in rows)
-    header = ["config", "achieved", "seconds", "speed-up", "PSNR", "worst clip", "worst frame", "SSIM"]
+    header = ["config", "achieved", "whole run", "seconds", "speed-up", "PSNR", "worst clip", "worst frame", "SSIM"]
     cells = [
-        [*header, *(["LPIPS"] if has_lpips else [])],
-        ["dense (floor)", "-", f"{rows[0]['dense_seconds']:.1f}", "1.00x", *quality(floor, "-")],
+        [*header, *(title for title, _, _ in optional)],
+        ["dense (floor)", "-", "-", f"{rows[0]['dense_seconds']:.1f}", "1.00x", *quality(floor, "-")],
     ]
     for number, row in enumerate(rows, start=1):
-        achieved = f"{row['achieved_sparsity']:.2f}" if row["ran_sparse"] else "dense"
-        speed = [f"{row['seconds']:.1f}", f"{row['speedup']:.2f}x"]
-        cells.append([f"{number}. {row['label']}", achieved, *speed, *quality(row, f"{row['worst_psnr_db']:.1f}")])
+        sparsity = [f"{row['achieved_sparsity']:.2f}" if row["ran_sparse"] else "dense", f"{row['run_sparsity']:.2f}"]
+        speed = [f"{row['seconds']:.1f}", f"{row['speedup']:.2f}x{' (!)' * is_impossible(row)}"]
+        cells.append([f"{number}. {row['label']}", *sparsity, *speed, *quality(row, f"{row['worst_psnr_db']:.1f}")])
     return cells
 
 
@@ -84,6 +88,12 @@ def findings(rows: Sequence[Row]) -> list[str]:
     """For each config, in sentences: where it is worst, or why it stayed dense."""
     lines = []
     for number, row in enumerate(rows, start=1):
+        if is_impossible(row):
+            lines.append(
+                f"{number}. A speed-up of {row['speedup']:.2f}x is impossible by sparse attention alone: the work "
+                f"skipped allows {row['most_speedup']:.2f}x. The machine was busy during the dense clips, or a step "
+                "cache skipped more in the sparse ones."
+            )
         if not row["ran_sparse"]:
             lines.append(f"{number}. No call was sparse ({'; '.join(row['dense_reasons'])}), so this row is dense too.")
             continue
@@ -100,7 +110,7 @@ def findings(rows: Sequence[Row]) -> list[str]:
 def _name(case: Row) -> str:
     prompt = case["prompt"] if len(case["prompt"]) <= 80 else case["prompt"][:77] + "..."
     # Quoted with repr, so that control characters in a prompt cannot reach the terminal.
-    return f"{prompt!r}, seed {case['seed']}"
+    return f"{prompt!r}, seed {case['seed']}" + (f", from {case['image']!r}" if "image" in case else "")
 
 
 def _largest(cells: Sequence[Row], axis: str) -> str:
@@ -116,7 +126,8 @@ def clip_rows(sweep: Sweep) -> list[Row]:
     return [
         {
             "format_version": sweep.store.results["format_version"],
-            **case._asdict(),
+            "prompt": case.prompt,
+            "seed": case.seed,
             **config.to_dict(),
             **{figure: clip[figure] for figure in _FIGURES},
             "seconds": clip["seconds"],
@@ -125,16 +136,25 @@ def clip_rows(sweep: Sweep) -> list[Row]:
             "method_used": clip["stats"]["method"],
             "backend_used": clip["stats"]["backend"],
             "file": clip["file"],
+            "run_sparsity": clip["stats"].get("run_sparsity"),
+            "flicker": clip.get("flicker"),
+            "image": case.image,
         }
         for config in sweep.configs
         for case, clip in sweep.clips(config).items()
     ]
 
 
+def save_clip_rows(sweep: Sweep) -> None:
+    write_atomic(sweep.store.folder / "results.csv", csv_text(clip_rows(sweep)))
+
+
 def layer_rows(sweep: Sweep, rows: Sequence[Row]) -> list[Row]:
     version = sweep.store.results["format_version"]
     return [
-        {"format_version": version, "config": row["label"], **row["worst_clip"], **cell}
+        {"format_version": version, "config": row["label"]}
+        | {name: row["worst_clip"][name] for name in ("prompt", "seed")}
+        | {name: cell[name] for name in ("layer", "name", "step", "error")}
         for row in rows
         for cell in row["layers"] or ()
     ]

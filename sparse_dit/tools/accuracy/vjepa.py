@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_dit.api.functions import sparse_attention
 from sparse_dit.config import METHODS
+from sparse_dit.text.errors import InputError
 from sparse_dit.tools.measuring.baseline import Interceptor, SdpaCall
 
 MODEL = "facebook/vjepa2-vitl-fpc64-256"
@@ -44,7 +45,7 @@ def layer_errors(
     with Interceptor(record):
         encoder(pixels.permute(0, 3, 1, 2)[None].to(model.device, model.dtype))
     if not calls:
-        raise ValueError(
+        raise InputError(
             "the model made no call of scaled_dot_product_attention; load it with attn_implementation='sdpa'"
         )
     for call, dense in (calls[layer] for layer in layers):

@@ -21,7 +21,7 @@ from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.tools.kernels.runs import BRANCHES, run_layer
-from sparse_dit.tools.loading.devices import has_bfloat16
+from sparse_dit.tools.loading.devices import default_dtype
 from sparse_dit.tools.measuring.dense import fastest_dense
 from sparse_dit.tools.measuring.timing import measure
 from sparse_dit.tools.output.environment import environment
@@ -109,9 +109,10 @@ class _Bench:
         self.workload = workload
         self._inputs: dict[torch.dtype, list[Tensor]] = {}
         self._dense: dict[torch.dtype, tuple[float, str]] = {}
-        half = torch.bfloat16 if has_bfloat16(workload.device) else torch.float16
-        usual = (torch.float32, half) if workload.device.type == "cpu" else (half,)
-        self._dtypes = (workload.dtype,) if workload.dtype else usual
+        usual = getattr(torch, default_dtype(workload.device))
+        # A back end that refuses a CPU's float32 is tried in half precision.
+        tried = tuple(dict.fromkeys([usual, torch.bfloat16 if usual == torch.float32 else usual]))
+        self._dtypes = (workload.dtype,) if workload.dtype else tried
 
     def auto_choice(self) -> dict[str, Any]:
         try:

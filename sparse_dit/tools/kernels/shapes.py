@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sparse_dit.core.layout import Grid, Layout
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def parse_shape(text: str) -> Shape:
     if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", re.sub(r"[\s,_]", "", text.lower()))):
         if text.strip().lower() in PRESETS:
             return PRESETS[text.strip().lower()]
-        raise ValueError(
+        raise InputError(
             f"--shape is {text!r}{parsing.suggestion(text, list(PRESETS))}: "
             f"use HEADSxTOKENSxHEAD_DIM, as in 12x32760x128, or one of {', '.join(PRESETS)}"
         )

@@ -89,11 +89,13 @@ def _timed_run(runner: Runner, config: SparseConfig | None, protocol: Protocol) 
     sparse_steps: list[int] = []
     ordering_steps: list[int] = []
     if config and stats and stats["sparse_calls"]:
-        sparse_steps, ordering_steps = schedule(config, stats["method"], stages.planned_steps)
+        sparse_steps, ordering_steps = schedule(config, stats["method"], stages.planned_steps, stages.handover)
+    # Each chunk of a long video has the same schedule.
+    timed = {step: step % stages.planned_steps for step in range(len(stages.step_s))}
     return {
         **asdict(stages),
-        "sparse_steps": [step for step in sparse_steps if step < len(stages.step_s)],
-        "ordering_steps": [step for step in ordering_steps if step < len(stages.step_s)],
+        "sparse_steps": [step for step, in_chunk in timed.items() if in_chunk in sparse_steps],
+        "ordering_steps": [step for step, in_chunk in timed.items() if in_chunk in ordering_steps],
         "peak_memory_bytes": memory.peak_bytes,
         "compiled_during_run": compiled_graphs() > graphs,
         "stats": stats,

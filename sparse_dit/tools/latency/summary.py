@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.methods.slot import renewal_interval
+from sparse_dit.methods.slot import ordering_steps
 from sparse_dit.tools.measuring.baseline import Baseline
 from sparse_dit.tools.measuring.timing import Timing
 
@@ -17,10 +17,20 @@ Run = dict[str, Any]
 _NOISE = 1.03
 
 
-def schedule(config: SparseConfig, method: str | None, total: int) -> tuple[list[int], list[int]]:
-    """The sparse steps of a run of `total`, and those of them that also order the tokens."""
-    sparse = list(config.sparse_steps(total))
-    return sparse, sparse[:: renewal_interval(total)] if method == "clustered" else []
+def schedule(
+    config: SparseConfig, method: str | None, total: int, handover: int | None = None
+) -> tuple[list[int], list[int]]:
+    """The sparse steps of a run of `total`, and those of them that also order the tokens.
+
+    A second transformer, which takes over at step `handover`, makes a first order of its own.
+    """
+    sparse = config.sparse_steps(total)
+    if method != "clustered":
+        return list(sparse), []
+    first = 0 if config.early_sparsity else sparse.start
+    split = first if handover is None else min(max(handover, first), sparse.stop)
+    orders = [*ordering_steps(range(first, split), total), *ordering_steps(range(split, sparse.stop), total)]
+    return list(sparse), [step for step in orders if step in sparse]
 
 
 def _mean_step(run: Run, steps: Sequence[int]) -> float | None:
@@ -56,8 +66,8 @@ def summarise(
     speedup |= {part: dense["dense_step"] / sparse[part] for part in steps}
 
     attention_s = baseline.calls_per_step * baseline.call_s
-    share = {"step": attention_s / dense["dense_step"]}
-    if "total" in dense:
+    share = {"step": attention_s / dense["dense_step"]} if baseline.shape else {}
+    if share and "total" in dense:
         share["total"] = share["step"] * dense["denoising"] / dense["total"]
     total_steps = project_steps or (None if _is_whole(first) else first["planned_steps"])
     return {
@@ -67,7 +77,7 @@ def summarise(
         "attention_share": share,
         "ceiling": {part: 1 / (1 - value) if value < 1 else None for part, value in share.items()},
         "step_speedup_over_best": _over_best(baseline, dense, sparse),
-        "projection": _project(config, first["stats"]["method"], total_steps, dense, sparse) if total_steps else None,
+        "projection": _project(config, first, total_steps, dense, sparse) if total_steps else None,
     }
 
 
@@ -79,7 +89,7 @@ def _timings(runs: Sequence[Run]) -> dict[str, Timing]:
 def _over_best(baseline: Baseline, dense: dict[str, float], sparse: dict[str, float]) -> float | None:
     """A sparse step's speed-up over a dense step on the fastest kernel of all, if the model's own is slower."""
     best_s = baseline.best_call_s
-    if baseline.call_s < _NOISE * best_s or "sparse_step" not in sparse:
+    if baseline.call_s <= _NOISE * best_s or "sparse_step" not in sparse:
         return None
     # The two are timed apart, so noise must not leave a step shorter than its own attention.
     rest_s = max(dense["dense_step"] - baseline.calls_per_step * baseline.call_s, 0)
@@ -87,24 +97,25 @@ def _over_best(baseline: Baseline, dense: dict[str, float], sparse: dict[str, fl
 
 
 def _project(
-    config: SparseConfig, method: str | None, total: int, dense: dict[str, float], sparse: dict[str, float]
+    config: SparseConfig, run: Run, total: int, dense: dict[str, float], sparse: dict[str, float]
 ) -> dict[str, Any] | None:
     """A run of `total` steps, from the measured parts. An ordering step stands in for a reusing one never timed."""
     if "sparse_step" not in sparse:
         return None
-    sparse_steps, ordering_steps = map(len, schedule(config, method, total))
+    handover = run.get("handover") and round(run["handover"] * total / run["planned_steps"])
+    sparse_steps, orders = map(len, schedule(config, run["stats"]["method"], total, handover))
     ends_s = dense.get("encoding", 0) + dense.get("decoding", 0)
     dense_s = ends_s + total * dense["dense_step"]
     sparse_s = (
         ends_s
         + (total - sparse_steps) * sparse.get("dense_step", dense["dense_step"])
-        + ordering_steps * sparse.get("ordering_step", 0)
-        + (sparse_steps - ordering_steps) * sparse.get("reusing_step", sparse["sparse_step"])
+        + orders * sparse.get("ordering_step", sparse["sparse_step"])
+        + (sparse_steps - orders) * sparse.get("reusing_step", sparse["sparse_step"])
     )
     return {
         "steps": total,
         "sparse_steps": sparse_steps,
-        "ordering_steps": ordering_steps,
+        "ordering_steps": orders,
         "covers": "total" if "total" in dense else "denoising",
         "dense_s": dense_s,
         "sparse_s": sparse_s,

@@ -28,11 +28,13 @@ def heading(results: dict[str, Any]) -> str:
         for key in ("height", "width", "frames", "steps", "guidance", "dtype")
         if generation[key] is not None
     )
-    return (
-        f"{generation['model'] or 'The demo model'}{weights}: {given}\n{describe(results['environment'])}\n"
-        f"Fastest dense kernel for it: {baseline['kernel']}, {baseline['call_s'] * 1000:.1f} ms a call at "
-        f"{' x '.join(map(str, baseline['shape']))}"
-    )
+    kernel = "Dense attention runs on the back end that the model was given"
+    if baseline["shape"]:
+        shape = " x ".join(map(str, baseline["shape"]))
+        kernel = (
+            f"Fastest dense kernel for it: {baseline['kernel']}, {baseline['call_s'] * 1000:.1f} ms a call at {shape}"
+        )
+    return f"{generation['model'] or 'The demo model'}{weights}: {given}\n{describe(results['environment'])}\n{kernel}"
 
 
 def mode_text(mode: str, runs: dict[str, Any]) -> str:

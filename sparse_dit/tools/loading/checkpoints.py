@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+from safetensors import SafetensorError
 
-from sparse_dit import backends
 from sparse_dit.demo.pipeline import WEIGHTS, DemoPipeline
 from sparse_dit.pipelines.families import FAMILIES
-from sparse_dit.tools.loading.calling import with_defaults
-from sparse_dit.tools.loading.devices import choose_device, has_bfloat16, make_current
+from sparse_dit.text.errors import InputError
+from sparse_dit.text.parsing import shown
+from sparse_dit.tools.loading.arguments import with_defaults
+from sparse_dit.tools.loading.devices import choose_device, default_dtype, make_current
+from sparse_dit.tools.loading.loras import Lora, find_loras, load_loras
+from sparse_dit.tools.loading.published import Checkpoint, published_values
 from sparse_dit.tools.loading.recipes import recipe_for
 from sparse_dit.tools.loading.request import Request, check_prompts
+from sparse_dit.tools.loading.user_setup import Setup, find_setup
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +32,11 @@ logger = logging.getLogger(__name__)
 _DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # These checkpoints name their text-to-video pipeline, and the same weights also start from a picture.
-_WITH_IMAGE = {"LTXPipeline": "LTXImageToVideoPipeline", "LTX2Pipeline": "LTX2ImageToVideoPipeline"}
+_WITH_IMAGE = {
+    "LTXPipeline": "LTXImageToVideoPipeline",
+    "LTX2Pipeline": "LTX2ImageToVideoPipeline",
+    "MotifVideoPipeline": "MotifVideoImage2VideoPipeline",
+}
 
 
 @dataclass(frozen=True)
@@ -35,27 +46,48 @@ class Plan:
     pipeline_class: Any
     device: torch.device
     dtype: torch.dtype
+    loras: Sequence[Lora] = ()
+    setup: Setup | None = None
+    requests: Sequence[Request] = ()
+    """`request` and the others that were resolved with it."""
 
 
-def resolve(request: Request) -> Plan:
-    """Check `request` against its model and this machine. Of the model it reads only small JSON files."""
-    device = choose_device(request.device)
-    pipeline_class = DemoPipeline if request.model is None else _pipeline_class(request.model, request)
-    request = with_defaults(pipeline_class, request)
-    check_prompts(request)
-    dtype = request.dtype or _default_dtype(pipeline_class, request, device)
+def resolve(request: Request, *others: Request) -> Plan:
+    """Check the requests against their model and this machine. Of the model it reads only small JSON files.
+
+    `others` differ from `request` only in what a row of a prompt file can give.
+    """
+    device, requests = choose_device(request.device), [request, *others]
+    with_image = [each for each in requests if each.image is not None]
+    index = {} if request.model is None else _read_index(request.model)
+    pipeline_class = DemoPipeline if request.model is None else _pipeline_class(request.model, index, bool(with_image))
+    checkpoint = _checkpoint(request.model, pipeline_class, index)
+    half = recipe_for(pipeline_class).dtype
+    # CogVideoX 2B, the only one without rotary embeddings, was trained in float16.
+    if checkpoint.pipeline.startswith("CogVideoX") and not checkpoint.transformer.get(
+        "use_rotary_positional_embeddings"
+    ):
+        half = "float16"
+    place: dict[str, Any] = {"device": str(device), "dtype": request.dtype or default_dtype(device, half)}
     if request.offload and device.type == "cpu":
         logger.warning("--offload has no effect on a CPU, where the models are in host memory already")
-        request = replace(request, offload=None)
-    return Plan(replace(request, device=str(device), dtype=dtype), pipeline_class, device, getattr(torch, dtype))
+        place["offload"] = None
+    for number, each in enumerate(requests):
+        try:
+            requests[number] = replace(_filled_in(each, pipeline_class, checkpoint), **place)
+        except InputError as error:
+            raise InputError(f"{error} (for the prompt {shown(each.prompt)})" if others else str(error)) from None
+    return plan_for(requests, pipeline_class, list(_transformers(index)))
 
 
-def check_backend(name: str) -> None:
-    """Raise ValueError now for a named back end that would be refused once the weights were loaded."""
-    try:
-        backends.check_installed(name)
-    except RuntimeError as error:
-        raise ValueError(f"{error}. Leave out --backend to use the best one here") from error
+def plan_for(requests: Sequence[Request], pipeline_class: type, transformers: Sequence[str]) -> Plan:
+    """From requests that are filled in. It finds their LoRAs and their set-up."""
+    request = requests[0]
+    assert request.device is not None and request.dtype is not None
+    loras = find_loras(request.lora, pipeline_class, transformers)
+    setup = None if request.setup is None else find_setup(request.setup)
+    device, dtype = torch.device(request.device), getattr(torch, request.dtype)
+    return Plan(request, pipeline_class, device, dtype, loras, setup, requests)
 
 
 def transformer_configs(plan: Plan) -> list[tuple[Any, dict[str, Any]]]:
@@ -68,7 +100,7 @@ def transformer_configs(plan: Plan) -> list[tuple[Any, dict[str, Any]]]:
 
 
 def load_pipeline(plan: Plan) -> Any:
-    """The stock pipeline, on its device or offloaded from it."""
+    """The pipeline, on its device or offloaded from it. It is not yet compiled."""
     recipe = recipe_for(plan.pipeline_class)
     if plan.request.model is None:
         pipe = DemoPipeline.load(WEIGHTS, **{_DTYPE_KEYWORD: plan.dtype})
@@ -76,35 +108,71 @@ def load_pipeline(plan: Plan) -> Any:
         dtypes = {"default": plan.dtype, **dict.fromkeys(recipe.float32_parts, torch.float32)}
         if plan.dtype == torch.bfloat16 and plan.device.type != "cpu":
             dtypes |= dict.fromkeys(recipe.float16_parts, torch.float16)
-        pipe = plan.pipeline_class.from_pretrained(plan.request.model, **{_DTYPE_KEYWORD: dtypes})
+        try:
+            pipe = plan.pipeline_class.from_pretrained(plan.request.model, **{_DTYPE_KEYWORD: dtypes})
+        except (ValueError, SafetensorError) as error:
+            raise InputError(f"--model: {plan.request.model} cannot be loaded: {error}") from error
     if recipe.tiled_vae:
         pipe.vae.enable_tiling()
     make_current(plan.device)
+    # Before it moves to the device, which may have room for it only once it is quantised.
+    pipe = customise(pipe, plan)
     if plan.request.offload == "model":
         pipe.enable_model_cpu_offload(device=plan.device)
     elif plan.request.offload == "sequential":
         pipe.enable_sequential_cpu_offload(device=plan.device)
-    else:
+    elif not any(hasattr(part, "_hf_hook") for part in pipe.components.values()):
+        # Unless the set-up has turned offloading on by itself.
         pipe.to(plan.device)
     return pipe
 
 
-def _pipeline_class(model: str, request: Request) -> Any:
-    index = _read_index(model)
+def customise(pipe: Any, plan: Plan) -> Any:
+    """The pipeline with the plan's LoRAs, and then its set-up."""
+    load_loras(pipe, plan.loras)
+    return pipe if plan.setup is None else plan.setup.apply(pipe)
+
+
+def _filled_in(request: Request, pipeline_class: type, checkpoint: Checkpoint) -> Request:
+    request = with_defaults(pipeline_class, request, published_values(checkpoint))
+    check_prompts(request)
+    if checkpoint.needs_last_image and request.last_image is None:
+        raise InputError(f"{request.model} runs from a first frame to a last one; add --last-image FILE")
+    if checkpoint.refuses_last_image and request.last_image is not None:
+        raise InputError(f"{request.model} takes one picture; leave out --last-image, or use an FLF2V checkpoint")
+    return request
+
+
+def _checkpoint(model: str | None, pipeline_class: type, index: dict[str, Any]) -> Checkpoint:
+    folder, config = Path(model or "").absolute(), {}
+    for part, name in list(_transformers(index).items())[:1]:
+        # A config that is missing is reported when the weights are loaded.
+        with suppress(OSError):
+            config = getattr(diffusers, name).load_config(model, subfolder=part)
+    # The hub's cache names a model's folder after its revision, two levels down.
+    name = folder.parents[1].name if folder.parent.name == "snapshots" else folder.name
+    return Checkpoint(pipeline_class.__name__, name, index, config)
+
+
+def _pipeline_class(model: str, index: dict[str, Any], with_image: bool) -> Any:
     name = index.get("_class_name")
-    if request.image is not None and isinstance(name, str):
+    if with_image and isinstance(name, str):
         is_wan_ti2v = name == "WanPipeline" and index.get("expand_timesteps")
         name = "WanImageToVideoPipeline" if is_wan_ti2v else _WITH_IMAGE.get(name, name)
     if not isinstance(name, str) or not hasattr(diffusers, name):
-        raise ValueError(
+        raise InputError(
             f"{model} needs the pipeline {name!r}, which diffusers {diffusers.__version__} lacks; upgrade diffusers, "
             "or load the model in Python and call pipe.set_attn_processor"
         )
     transformers = set(_transformers(index).values())
-    if not transformers or not transformers <= set(FAMILIES):
-        found = ", ".join(sorted(transformers - set(FAMILIES))) or "no transformer"
-        raise ValueError(f"{model} has {found}; use a model built on one of {', '.join(FAMILIES)}")
-    return getattr(diffusers, name)
+    supported = {known for known in FAMILIES if hasattr(diffusers, known)}
+    if not transformers or not transformers <= supported:
+        found = ", ".join(sorted(transformers - supported)) or "no transformer"
+        raise InputError(f"{model} has {found}; use a model built on one of {', '.join(sorted(supported))}")
+    pipeline_class = getattr(diffusers, name)
+    if "dummy" in pipeline_class.__module__:
+        raise InputError(f"{name} needs {', '.join(pipeline_class._backends)}; install those that are missing")
+    return pipeline_class
 
 
 def _transformers(index: dict[str, Any]) -> dict[str, str]:
@@ -118,35 +186,26 @@ def _transformers(index: dict[str, Any]) -> dict[str, str]:
 def _read_index(model: str) -> dict[str, Any]:
     path = Path(model)
     if path.is_file():
-        raise ValueError(f"--model: {model} is a file; give the folder that holds model_index.json, or a hub id")
+        raise InputError(f"--model: {model} is a file; give the folder that holds model_index.json, or a hub id")
     if path.is_dir() and not (path / "model_index.json").is_file():
         if (path / "modular_model_index.json").is_file():
-            raise ValueError(f"{model} is a modular pipeline; load it in Python and call pipe.set_attn_processor")
-        raise ValueError(
+            raise InputError(f"{model} is a modular pipeline; load it in Python and call pipe.set_attn_processor")
+        raise InputError(
             f"--model: {model} has no model_index.json; give the top folder of a model in diffusers format"
         )
     if not path.is_dir() and not _HUB_ID.fullmatch(model):
-        raise ValueError(
+        raise InputError(
             f"--model: there is no folder {model!r}; give one, or a hub id such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
         )
     try:
-        return diffusers.DiffusionPipeline.load_config(model)
+        index = diffusers.DiffusionPipeline.load_config(model)
     except OSError as error:
         if path.is_dir():
             raise
-        raise ValueError(
+        raise InputError(
             f"--model: {model!r} is not a folder, and the Hugging Face hub gave no model_index.json for it; check the "
             f"name (diffusers-format copies often end in -Diffusers), the connection and your access ({error})"
         ) from error
-
-
-def _default_dtype(pipeline_class: Any, request: Request, device: torch.device) -> str:
-    if device.type == "cpu":
-        return "float32"
-    if not has_bfloat16(device):
-        return "float16"
-    if pipeline_class.__name__.startswith("CogVideoX"):
-        # The 2B model, the only one without rotary embeddings, was trained in float16.
-        config = diffusers.CogVideoXTransformer3DModel.load_config(request.model, subfolder="transformer")
-        return "bfloat16" if config.get("use_rotary_positional_embeddings") else "float16"
-    return recipe_for(pipeline_class).dtype
+    if not isinstance(index, dict):
+        raise InputError(f"--model: the model_index.json of {model} lists no parts; download it again")
+    return index

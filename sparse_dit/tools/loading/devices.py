@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from sparse_dit import backends
+from sparse_dit.text.errors import InputError
 
 _ACCELERATORS = ("npu", "cuda", "mps")
 _HOW_TO_GET = {
@@ -24,9 +25,9 @@ def choose_device(name: str | None) -> torch.device:
     if kind != "cpu":
         count = _count(kind)
         if count == 0:
-            raise ValueError(f"torch finds no {kind} device; {_HOW_TO_GET[kind]}, or leave out --device")
+            raise InputError(f"torch finds no {kind} device; {_HOW_TO_GET[kind]}, or leave out --device")
         if int(index or 0) >= count:
-            raise ValueError(f"there is no {name}; the last device on this machine is {kind}:{count - 1}")
+            raise InputError(f"there is no {name}; the last device on this machine is {kind}:{count - 1}")
     return torch.device(name)
 
 
@@ -34,6 +35,19 @@ def make_current(device: torch.device) -> None:
     """Custom kernels launch on the current card, whichever one holds their tensors."""
     if device.index is not None:
         getattr(torch, device.type).set_device(device)
+
+
+def default_dtype(device: torch.device, half: str = "bfloat16") -> str:
+    """float32 on a CPU. Elsewhere `half`, or float16 on a card that has no bfloat16."""
+    return "float32" if device.type == "cpu" else half if has_bfloat16(device) else "float16"
+
+
+def check_backend(name: str) -> None:
+    """Refuse now a named back end that would be refused once the weights were loaded."""
+    try:
+        backends.check_installed(name)
+    except RuntimeError as error:
+        raise InputError(f"{error}. Leave out --backend to use the best one here") from error
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from sparse_dit.pipelines.attachment import denoisers
+from sparse_dit.text.errors import InputError
 from sparse_dit.tools.loading.devices import choose_device, make_current
 
 _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -21,21 +22,21 @@ _COLLECTIVES = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 def device_of_this_process(name: str | None) -> str:
     """The card whose number is this process's local rank, or the CPU."""
     if not hasattr(diffusers, "ContextParallelConfig"):
-        raise ValueError(f"--ulysses needs diffusers 0.36 or newer, and this is {diffusers.__version__}; upgrade it")
+        raise InputError(f"--ulysses needs diffusers 0.36 or newer, and this is {diffusers.__version__}; upgrade it")
     device = choose_device(name)
     if device.type not in _COLLECTIVES:
-        raise ValueError(f"--ulysses runs on {', '.join(_COLLECTIVES)}, but not on {device.type}; leave it out")
+        raise InputError(f"--ulysses runs on {', '.join(_COLLECTIVES)}, but not on {device.type}; leave it out")
     if device.index is not None:
-        raise ValueError(f"with --ulysses each process takes its own card; write --device {device.type}")
+        raise InputError(f"with --ulysses each process takes its own card; write --device {device.type}")
     return "cpu" if device.type == "cpu" else f"{device.type}:{os.environ['LOCAL_RANK']}"
 
 
 def check_splittable(model_class: Any, heads: int | None, degree: int) -> None:
     if getattr(model_class, "_cp_plan", None) is None:
-        raise ValueError(f"diffusers has no context parallelism for {model_class.__name__}; leave out --ulysses")
+        raise InputError(f"diffusers has no context parallelism for {model_class.__name__}; leave out --ulysses")
     if heads is not None and heads % degree:
         divisors = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
-        raise ValueError(f"--ulysses {degree} does not divide the model's {heads} heads; use one of {divisors}")
+        raise InputError(f"--ulysses {degree} does not divide the model's {heads} heads; use one of {divisors}")
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def ulysses(pipe: Any, device: torch.device, degree: int) -> Iterator[None]:
     except AssertionError as error:
         if "divisible" not in str(error):
             raise
-        raise ValueError(
+        raise InputError(
             f"the clip's tokens do not divide evenly among {degree} processes; change --height, --width or --frames"
         ) from error
     finally:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import parse_choice
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ def _check_room(weight_bytes: int, device: torch.device) -> None:
 
     memory_bytes = environment(device)["device_memory_bytes"]
     if weight_bytes > memory_bytes:
-        raise ValueError(
+        raise InputError(
             f"this model's weights take {weight_bytes / 2**30:.0f} GiB, and {device} has {memory_bytes / 2**30:.0f}; "
             "choose a smaller model or a larger device"
         )

@@ -12,6 +12,7 @@ from typing import Any
 
 from sparse_dit.demo import vocabulary
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -19,14 +20,14 @@ _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 
 def _parse_text(key: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{key} must be text, got {parsing.shown(value)}; put quotes around it")
+        raise InputError(f"{key} must be text, got {parsing.shown(value)}; put quotes around it")
     return value
 
 
 def _parse_path(key: str, value: Any) -> str:
     text = _parse_text(key, os.fspath(value) if isinstance(value, os.PathLike) else value)
     if not text.strip():
-        raise ValueError(f"{key} is empty; give it a value or leave it out")
+        raise InputError(f"{key} is empty; give it a value or leave it out")
     return os.path.expanduser(text)
 
 
@@ -34,13 +35,13 @@ def _parse_size(key: str, value: Any) -> int:
     with suppress(ValueError):
         if (size := parsing.parse_count(key, value)) > 0:
             return size
-    raise ValueError(f"{key} must be a whole number, 1 or more, got {parsing.shown(value)}")
+    raise InputError(f"{key} must be a whole number, 1 or more, got {parsing.shown(value)}")
 
 
 def _parse_seed(key: str, value: Any) -> int:
     seed = parsing.parse_count(key, value)
     if seed >= 2**64:
-        raise ValueError(f"{key} must be below 2^64, got {parsing.shown(value)}")
+        raise InputError(f"{key} must be below 2^64, got {parsing.shown(value)}")
     return seed
 
 
@@ -48,7 +49,7 @@ def _parse_guidance(key: str, value: Any) -> float:
     expected = "a number, 0 or more, such as 5"
     scale = parsing.parse_number(key, value, expected)
     if scale < 0 or parsing.is_percentage(value):
-        raise ValueError(f"{key} must be {expected}, got {parsing.shown(value)}")
+        raise InputError(f"{key} must be {expected}, got {parsing.shown(value)}")
     return float(scale)
 
 
@@ -57,7 +58,7 @@ def _parse_device(key: str, value: Any) -> str | None:
         return None
     name = str(value).strip().lower()
     if not re.fullmatch(r"cpu|mps|(cuda|npu)(:(0|[1-9]\d?))?", name):
-        raise ValueError(f"{key} must be cpu, mps, cuda or npu, or one card as in cuda:1; got {parsing.shown(value)}")
+        raise InputError(f"{key} must be cpu, mps, cuda or npu, or one card as in cuda:1; got {parsing.shown(value)}")
     return name
 
 
@@ -68,7 +69,29 @@ def _parse_dtype(key: str, value: Any) -> str | None:
     return parsing.parse_choice(key, _DTYPE_SPELLINGS.get(name, name), _DTYPES)
 
 
-def _option(parse: Callable[[str, Any], Any], metavar: str, help: str, default: Any = None) -> Any:
+def _parse_list(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(_parse_path(key, entry) for entry in (value if isinstance(value, (list, tuple)) else [value]))
+
+
+def _parse_call(key: str, value: Any) -> tuple[str, ...]:
+    """Each name once, with its last value. The values stay as typed, so that a saved file reads back the same."""
+    values = {}
+    for entry in _parse_list(key, value):
+        name, equals, text = (part.strip() for part in entry.partition("="))
+        if not equals or not name.replace("-", "_").isidentifier():
+            raise InputError(f"{key} takes NAME=VALUE, such as guidance_scale_2=3; got {parsing.shown(entry)}")
+        values[name.replace("-", "_")] = text
+    return tuple(f"{name}={text}" for name, text in values.items())
+
+
+def _parse_setup(key: str, value: Any) -> str:
+    path, _, function = (text := _parse_path(key, value)).rpartition(":")
+    if not path or not function.isidentifier():
+        raise InputError(f"{key} takes FILE.py:FUNCTION, such as serve.py:prepare; got {parsing.shown(text)}")
+    return text
+
+
+def _option(parse: Callable[[str, Any], Any], metavar: str | None, help: str, default: Any = None) -> Any:
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
 
@@ -95,6 +118,19 @@ class Request:
         "sequential",
         "keep models in host memory while they are idle; with `sequential`, layer by layer (smallest, slowest)",
     )
+    last_image: str | None = _option(_parse_path, "FILE", "the picture that a first-and-last-frame model ends on")
+    lora: tuple[str, ...] = _option(
+        _parse_list, "FILE[:WEIGHT]", "a LoRA's file or hub id; give the flag once for each", default=()
+    )
+    call: tuple[str, ...] = _option(
+        _parse_call, "NAME=VALUE", "any other argument of the pipeline; give the flag once for each", default=()
+    )
+    setup: str | None = _option(
+        _parse_setup,
+        "FILE.py:FUNCTION",
+        "your function, which gets the loaded pipeline: to quantise it, or add a cache",
+    )
+    compile: bool = _option(parsing.parse_switch, None, "compile the transformer's blocks", default=False)
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -109,12 +145,16 @@ class Request:
         for key in values:
             if key not in names:
                 fix = parsing.suggestion(key, names) or f"; it takes {', '.join(names)}"
-                raise ValueError(f"unknown key {parsing.shown(key)} under generation{fix}")
+                raise InputError(f"unknown key {parsing.shown(key)} under generation{fix}")
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
         """What decides the clip. Where it runs is left out, so that the record is good on another machine."""
-        return {key: value for key, value in asdict(self).items() if key not in ("device", "offload")}
+        record = {key: value for key, value in asdict(self).items() if key not in ("device", "offload", "compile")}
+        extras = {key: record.pop(key) for key in ("last_image", "lora", "call", "setup")}
+        return record | {
+            key: list(value) if isinstance(value, tuple) else value for key, value in extras.items() if value
+        }
 
 
 def check_prompts(request: Request) -> None:

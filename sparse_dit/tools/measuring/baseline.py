@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from sparse_dit.backends import dense_backend
 from sparse_dit.core.inputs import checked_scale
 from sparse_dit.pipelines.attachment import denoisers
-from sparse_dit.tools.measuring.dense import CUDA_KERNELS
+from sparse_dit.tools.measuring.dense import CUDA_KERNELS, on_cuda_kernels, time_kernels
 from sparse_dit.tools.measuring.stacks import first_blocks
 from sparse_dit.tools.measuring.timing import measure
 
-_DEFAULT = "torch default"
+_DEFAULT, _MODELS_OWN = "torch default", "the model's own"
 # Enough query rows to fill a large GPU many times over; all of them would take a second per trial at 720p.
 _TRIAL_QUERIES = 8192
 _NOISE = 1.03
@@ -81,7 +80,8 @@ def intercept(pipe: Any, handle: Callable[[SdpaCall], Tensor]) -> Iterator[None]
     def enter(*_: Any) -> None:
         forward.enter_context(Interceptor(handle))
 
-    with ExitStack() as hooks, forward:
+    # Compiled code would trace `handle`, and keep its answers in the graph.
+    with torch.compiler.set_stance("force_eager"), ExitStack() as hooks, forward:
         for transformer in denoisers(pipe):
             hooks.enter_context(transformer.register_forward_pre_hook(enter))
             hooks.enter_context(transformer.register_forward_hook(lambda *_: forward.close()))
@@ -92,7 +92,7 @@ def intercept(pipe: Any, handle: Callable[[SdpaCall], Tensor]) -> Iterator[None]
 class Baseline:
     kernel: str
     shape: tuple[int, ...]
-    """[batch, heads, tokens, head_dim] of the model's largest attention call."""
+    """[batch, heads, tokens, head_dim] of the model's largest attention call. Empty if no call reached torch's SDPA."""
     calls_per_step: float
     """A step's self-attention, in calls of that size."""
     call_s: float
@@ -123,10 +123,8 @@ def find_baseline(pipe: Any, run_one_step: Callable[[], object], blocks: int | N
     with first_blocks(pipe, blocks) as share_run, intercept(pipe, record):
         run_one_step()
     if not largest:
-        raise ValueError(
-            "the model's attention does not go through torch's scaled_dot_product_attention, so the fastest dense "
-            "kernel cannot be found; unset DIFFUSERS_ATTN_BACKEND"
-        )
+        # The user has chosen an attention back end outside torch, which is then the one to beat.
+        return Baseline(_MODELS_OWN, (), 0.0, 0.0, 0.0, {})
     call = largest.pop()
     kernel, call_s, trials_s = _fastest(call)
     best_call_s = min([call_s, *_time_out_of_reach(call)])
@@ -161,20 +159,11 @@ def _sustained(function: Callable[[], object], device: torch.device) -> float:
 
 
 def _try_kernels(call: SdpaCall) -> dict[str, float]:
-    trials_s = {_DEFAULT: measure(call, call.query.device, repeats=3).median_s}
-    for name, kernel in CUDA_KERNELS.items():
-        # A kernel that cannot take the call says why in warnings, and then raises.
-        with sdpa_kernel(kernel), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            try:
-                trials_s[name] = measure(call, call.query.device, repeats=3).median_s
-            except RuntimeError:
-                continue
-    return trials_s
+    return time_kernels({_DEFAULT: call, **on_cuda_kernels(call)}, call.query.device, repeats=3)
 
 
 def _prefer(kernel: str) -> AbstractContextManager[Any]:
-    if kernel == _DEFAULT:
+    if kernel not in CUDA_KERNELS:
         return nullcontext()
     others = [backend for name, backend in CUDA_KERNELS.items() if name != kernel]
     return sdpa_kernel([CUDA_KERNELS[kernel], *others, SDPBackend.MATH], set_priority=True)

@@ -2,8 +2,9 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -26,22 +27,35 @@ def fastest_dense(query: Tensor, key: Tensor, value: Tensor, causal: bool = Fals
     contiguous = (query.contiguous(), key.contiguous(), value.contiguous())
     trials = []
     for inputs in (given,) if all(x.is_contiguous() for x in given) else (given, contiguous):
-        for name, kernel in _kernels(*inputs, causal).items():
-            # A kernel that cannot take the call says why in warnings, and then raises.
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                try:
-                    trials.append((measure(kernel, query.device, repeats=1).median_s, name, kernel))
-                except RuntimeError:
-                    if name not in CUDA_KERNELS:
-                        raise
+        kernels = _kernels(*inputs, causal)
+        trials += [(seconds, name, kernels[name]) for name, seconds in time_kernels(kernels, query.device, 1).items()]
     return min(trials, key=lambda trial: trial[0])[1:]
+
+
+def time_kernels(kernels: Mapping[str, Kernel], device: torch.device, repeats: int) -> dict[str, float]:
+    """Seconds for each, but for those of CUDA's that cannot take the call."""
+    seconds = {}
+    for name, kernel in kernels.items():
+        # Such a kernel says why in warnings, and then raises.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                seconds[name] = measure(kernel, device, repeats=repeats).median_s
+            except RuntimeError:
+                if name not in CUDA_KERNELS:
+                    raise
+    return seconds
+
+
+def on_cuda_kernels(sdpa: Kernel) -> dict[str, Kernel]:
+    """A call of SDPA, held to each of torch's fused kernels in turn."""
+    return {name: functools.partial(_under, kernel, sdpa) for name, kernel in CUDA_KERNELS.items()}
 
 
 def _kernels(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> dict[str, Kernel]:
     sdpa = functools.partial(scaled_dot_product_attention, query, key, value, is_causal=causal)
     if query.is_cuda:
-        return {name: functools.partial(_under, kernel, sdpa) for name, kernel in CUDA_KERNELS.items()}
+        return on_cuda_kernels(sdpa)
     kernels: dict[str, Kernel] = {"sdpa": sdpa}
     if not causal and (backend := dense_backend("auto", query)) is not None:
         kernels["fias"] = functools.partial(backend.dense, query, key, value, query.shape[-1] ** -0.5)

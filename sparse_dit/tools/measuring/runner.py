@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.pipelines.processor import SparseAttnProcessor
+from sparse_dit.tools.loading.arguments import call_values, parameters_of
 from sparse_dit.tools.loading.calling import call_pipeline, generate_clip
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.measuring.baseline import Baseline, find_baseline
@@ -27,19 +29,23 @@ class Runner:
     pipe: Any
     device: torch.device
     request: Request
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for the pipeline that were given from Python."""
 
-    def asking(self, **changes: Any) -> Runner:
-        return replace(self, request=replace(self.request, **changes))
+    @property
+    def size(self) -> tuple[Any, ...]:
+        given = (self.extra.get(name) for name in ("height", "width", "num_frames"))
+        return self.request.height, self.request.width, *given
 
     def run(self, stop_after: int | None = None) -> Stages:
         return time_stages(
-            self.pipe, self.device, lambda: call_pipeline(self.pipe, self.request), stop_after=stop_after
+            self.pipe, self.device, lambda: call_pipeline(self.pipe, self.request, **self.extra), stop_after=stop_after
         )
 
     def clip(self) -> tuple[Clip, float]:
         """The clip, and the seconds that it took."""
         start = clock(self.device)
-        clip = generate_clip(self.pipe, self.request)
+        clip = generate_clip(self.pipe, self.request, **self.extra)
         return clip, clock(self.device) - start
 
     def sparse(self, config: SparseConfig) -> AbstractContextManager[SparseAttnProcessor]:
@@ -50,14 +56,22 @@ class Runner:
 
     def warm_up_dense(self, *, decode: bool, blocks: int | None = None) -> None:
         with first_blocks(self.pipe, blocks):
-            self.asking(steps=_WARM_UP_STEPS).run(stop_after=None if decode else _WARM_UP_STEPS)
+            self._shortened().run(stop_after=None if decode else _WARM_UP_STEPS)
 
     def warm_up_sparse(self, config: SparseConfig, blocks: int | None = None) -> None:
         """Also raises, before any long run, if the model or the back end cannot take `config`."""
         dense_layers = config.dense_layers if blocks is None else min(int(bool(config.dense_layers)), blocks - 1)
         every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers)
         with first_blocks(self.pipe, blocks), self.sparse(every_step) as processor:
-            self.asking(steps=_WARM_UP_STEPS).run(stop_after=_WARM_UP_STEPS)
+            self._shortened().run(stop_after=_WARM_UP_STEPS)
             # So short a run has a higher break-even than the real one, and may have left the sparse kernels cold.
             if not processor.stats().sparse_calls:
                 self.run(stop_after=_WARM_UP_STEPS)
+
+    def _shortened(self) -> Runner:
+        """With a schedule of a few steps, unless the pipeline has none that a number sets."""
+        is_spelled_out = {"sigmas", "timesteps", "strength"} & {*self.extra, *call_values(self.request)}
+        parameters = parameters_of(type(self.pipe))
+        if is_spelled_out or "num_inference_steps" not in parameters:
+            return self
+        return replace(self, request=replace(self.request, steps=_WARM_UP_STEPS))

@@ -9,15 +9,20 @@ from typing import Any
 import torch
 
 from sparse_dit.pipelines.attachment import denoisers
+from sparse_dit.pipelines.families import family_of
+from sparse_dit.text.errors import InputError
 
 
 def _stacks(pipe: Any) -> list[tuple[torch.nn.Module, str, torch.nn.ModuleList]]:
-    return [
-        (transformer, name, child)
-        for transformer in denoisers(pipe)
-        for name, child in transformer.named_children()
-        if isinstance(child, torch.nn.ModuleList) and name.endswith("blocks")
-    ]
+    """(parent, name, list of blocks) of each stack that holds video self-attention."""
+    stacks = []
+    for transformer in denoisers(pipe):
+        for path in dict.fromkeys(pattern.partition(".*")[0] for pattern in family_of(transformer).layers):
+            parent, _, name = path.rpartition(".")
+            owner = transformer.get_submodule(parent)
+            if isinstance(stack := getattr(owner, name, None), torch.nn.ModuleList):
+                stacks.append((owner, name, stack))
+    return stacks
 
 
 def compile_blocks(pipe: Any) -> None:
@@ -25,7 +30,7 @@ def compile_blocks(pipe: Any) -> None:
     # diffusers' own `compile_repeated_blocks` refuses models that do not list theirs, CogVideoX among them.
     blocks = [block for _, _, stack in _stacks(pipe) for block in stack]
     if not blocks:
-        raise ValueError(f"{type(pipe).__name__} has no repeated blocks to compile; leave out --compile")
+        raise InputError(f"{type(pipe).__name__} has no repeated blocks to compile; leave out --compile")
     for block in blocks:
         block.compile(dynamic=False)
 

@@ -2,69 +2,74 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from sparse_dit.pipelines.bars import ObservedBar, steps_of
+from sparse_dit.text.errors import InputError
 from sparse_dit.tools.measuring.timing import clock
 
 
 @dataclass(frozen=True)
 class Stages:
-    """Seconds. Encoding is all that precedes the first step, and decoding all that follows the last."""
+    """Seconds. Encoding is all that precedes the first step, and decoding all else that lies outside a step."""
 
     encode_s: float
     step_s: tuple[float, ...]
     decode_s: float | None
     """None when the call was stopped before decoding."""
     planned_steps: int
+    """Of one chunk, where a long video is made in several."""
+    handover: int | None = None
+    """The step at which a second transformer takes over, as in Wan 2.2."""
 
 
 class _Stopped(Exception):
     """Unwinds a pipeline call that has made the steps wanted. No other way out skips decoding in every pipeline."""
 
 
+class _Stopwatch:
+    """Listens to each progress bar of one call."""
+
+    def __init__(self, device: torch.device, stop_after: int | None) -> None:
+        self._device, self._stop_after = device, stop_after
+        self.start = self._mark = clock(device)
+        self.encode_s, self.planned_steps = 0.0, 0
+        self.step_s: list[float] = []
+
+    def enter(self) -> None:
+        self._mark = clock(self._device)
+        if not self.step_s:
+            self.encode_s = self._mark - self.start
+
+    def advance(self, steps: int) -> None:
+        before, self._mark = self._mark, clock(self._device)
+        self.step_s.append(self._mark - before)
+        if self._stop_after is not None and len(self.step_s) >= min(self._stop_after, self.planned_steps):
+            raise _Stopped
+
+    def end(self) -> None:
+        pass
+
+
 def time_stages(
     pipe: Any, device: torch.device, call: Callable[[], object], *, stop_after: int | None = None
 ) -> Stages:
     """Time `call`, which runs `pipe` once. With `stop_after`, it ends after at most that many steps, undecoded."""
-    marks: list[float] = []
-    totals: list[int] = []
     open_bar, was_replaced = pipe.progress_bar, "progress_bar" in vars(pipe)
-
-    def end_step() -> None:
-        marks.append(clock(device))
-        if stop_after is not None and len(marks) - 1 >= min(stop_after, totals[0]):
-            raise _Stopped
-
-    @contextmanager
-    def timed_bar(*, total: int) -> Iterator[Any]:
-        if totals:
-            raise ValueError(f"{type(pipe).__name__} denoises in several passes; ask for fewer --frames, to time one")
-        totals.append(total)
-        with open_bar(total=total) as bar:
-            update = bar.update
-
-            def update_and_mark(n: int = 1) -> None:
-                update(n)
-                end_step()
-
-            bar.update = update_and_mark
-            marks.append(clock(device))
-            yield bar
+    watch = _Stopwatch(device, stop_after)
 
     def progress_bar(iterable: Any = None, total: int | None = None) -> Any:
-        return open_bar(iterable, total) if total is None or iterable is not None else timed_bar(total=total)
+        watch.planned_steps = watch.planned_steps or steps_of(iterable, total) or 0
+        return ObservedBar(open_bar(iterable, total), watch)
 
     pipe.progress_bar = progress_bar
-    start = clock(device)
     try:
         call()
-        decode_s = clock(device) - marks[-1] if marks else None
+        decode_s = clock(device) - watch.start - watch.encode_s - sum(watch.step_s)
     except _Stopped:
         decode_s = None
         pipe.maybe_free_model_hooks()
@@ -73,6 +78,13 @@ def time_stages(
             pipe.progress_bar = open_bar
         else:
             del pipe.progress_bar
-    if len(marks) < 2:
-        raise ValueError(f"the steps of {type(pipe).__name__} cannot be timed, because its progress bar counted none")
-    return Stages(marks[0] - start, tuple(b - a for a, b in itertools.pairwise(marks)), decode_s, totals[0])
+    if not watch.step_s:
+        raise InputError(f"the steps of {type(pipe).__name__} cannot be timed, because its progress bar counted none")
+    return Stages(watch.encode_s, tuple(watch.step_s), decode_s, watch.planned_steps, _handover(pipe))
+
+
+def _handover(pipe: Any) -> int | None:
+    if pipe.config.get("boundary_ratio") is None:
+        return None
+    boundary = pipe.config.boundary_ratio * pipe.scheduler.config.num_train_timesteps
+    return int((pipe.scheduler.timesteps >= boundary).sum())

@@ -1,22 +1,43 @@
-"""Where generate puts a clip, settled and tried before the model is loaded."""
+"""Where results go. The place is tried before the model is loaded, and a name is taken when there is a result."""
 
 from __future__ import annotations
 
-import itertools
-import logging
 import os
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sparse_dit.tools.output.video import SUFFIXES, find_ffmpeg
+from sparse_dit.text.errors import InputError
+from sparse_dit.tools.output.names import claim_free
 
-logger = logging.getLogger(__name__)
+
+def check_output(output: str, suffixes: Sequence[str]) -> tuple[Path, bool]:
+    """The path that `--output` gives, and whether it is a folder. The folder is created, and written to once."""
+    if not output.strip():
+        raise InputError("--output is empty; give a file or a folder")
+    path = Path(output).expanduser()
+    is_folder = path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix
+    if not is_folder and path.suffix.lower() not in suffixes:
+        raise InputError(f"--output must end in {', '.join(suffixes)}, or in / for a folder; got {output}")
+    folder = path if is_folder else path.parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(b"\0")
+    except OSError as error:
+        raise InputError(f"--output: cannot write to {output} ({error.strerror}); choose another place") from None
+    return path, is_folder
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A clip's three files."""
+
     clip: Path
+    is_numbered: bool = False
+    """The clip takes the first free name like this one. Otherwise it replaces what is there."""
 
     # Two suffixes, so that `--config wan.yaml --output wan.mp4` does not replace the user's own file.
     @property
@@ -31,50 +52,40 @@ class Destination:
     def paths(self) -> tuple[Path, ...]:
         return self.clip, self.settings, self.stats
 
+    @contextmanager
+    def claimed(self) -> Iterator[Destination]:
+        """The files to write, which no other run will take."""
+        if not self.is_numbered:
+            yield self
+            return
+        taken = Destination(claim_free(self.clip, lambda path: Destination(path)._reserve()))
+        try:
+            yield taken
+        finally:
+            if taken.settings.stat().st_size == 0:
+                taken.settings.unlink()
 
-def choose_destination(output: str, one_frame: bool) -> Destination:
-    """A named file is replaced. In a folder, the clip takes the first name that is free. The folder is created."""
-    if not output.strip():
-        raise ValueError("--output is empty; give a file or a folder")
-    path = Path(output).expanduser()
-    suffix = path.suffix.lower()
-    is_folder = path.is_dir() or output.endswith(("/", os.sep)) or not suffix
-    if not is_folder and suffix not in SUFFIXES:
-        raise ValueError(f"--output must end in {', '.join(SUFFIXES)}, or in / for a folder; got {output}")
-    if not is_folder and suffix == ".png" and not one_frame:
-        raise ValueError(f"--output: a PNG holds one frame; write {path.with_suffix('.mp4')}, or add --frames 1")
-    try:
-        _try_writing(path if is_folder else path.parent)
-        if is_folder:
-            destination = _first_free(path, ".png" if one_frame else _video_suffix())
-        else:
-            destination = Destination(path.with_suffix(".png") if one_frame and suffix == ".mp4" else path)
-        blocked = [taken for taken in destination.paths if taken.exists() and not taken.is_file()]
-    except OSError as error:
-        raise ValueError(f"--output: cannot write to {output} ({error.strerror}); choose another place") from None
-    if blocked:
-        raise ValueError(f"--output: {blocked[0]} exists and is not a file; choose another name")
-    if destination.clip.suffix.lower() == ".mp4":
-        find_ffmpeg()
+    def _reserve(self) -> None:
+        if any(path.exists() for path in self.paths):
+            raise FileExistsError(self.clip)
+        # A PNG and an MP4 of one name would share this file, so it is the one that reserves the name.
+        self.settings.touch(exist_ok=False)
+
+
+def choose_destination(output: str, one_frame: bool, clips: int = 1) -> Destination:
+    """A named file is replaced. In a folder, each clip takes the first name that is free."""
+    suffix = Path(output).suffix.lower()
+    if suffix == ".png" and not one_frame and not Path(output).is_dir():
+        raise InputError(
+            f"--output: a PNG holds one frame; write {Path(output).with_suffix('.mp4')}, or add --frames 1"
+        )
+    path, is_folder = check_output(output, (".mp4", ".gif", ".png"))
+    if is_folder:
+        return Destination(path / ("clip.png" if one_frame else "clip.mp4"), is_numbered=True)
+    if clips > 1:
+        raise InputError(f"--output names one file, and --prompts asks for {clips} clips; give a folder")
+    destination = Destination(path.with_suffix(".png") if one_frame and suffix == ".mp4" else path)
+    for taken in destination.paths:
+        if taken.exists() and not taken.is_file():
+            raise InputError(f"--output: {taken} exists and is not a file; choose another name")
     return destination
-
-
-def _try_writing(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(b"\0")
-
-
-def _video_suffix() -> str:
-    try:
-        find_ffmpeg()
-    except ValueError:
-        logger.warning("The clip will be a GIF, because an MP4 needs ffmpeg: `pip install imageio-ffmpeg`")
-        return ".gif"
-    return ".mp4"
-
-
-def _first_free(folder: Path, suffix: str) -> Destination:
-    stems = itertools.chain(["clip"], (f"clip-{number}" for number in itertools.count(2)))
-    candidates = (Destination(folder / f"{stem}{suffix}") for stem in stems)
-    return next(candidate for candidate in candidates if not any(path.exists() for path in candidate.paths))

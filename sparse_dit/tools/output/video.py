@@ -8,9 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import imageio_ffmpeg
 import numpy as np
 from PIL import Image
 
+from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import atomic_path
 
 SUFFIXES = (".mp4", ".gif", ".png")
@@ -31,23 +33,13 @@ class Clip:
     sample_rate: int | None = None
 
 
-def find_ffmpeg() -> str:
-    """The path of the ffmpeg program. Raises ValueError if there is none."""
-    try:
-        import imageio_ffmpeg
-
-        return imageio_ffmpeg.get_ffmpeg_exe()
-    except (ImportError, RuntimeError):
-        raise ValueError("writing an MP4 needs ffmpeg; run `pip install imageio-ffmpeg`, or write a .gif") from None
-
-
 def write_clip(path: str | os.PathLike[str], clip: Clip) -> None:
     """Write atomically, in the format of the suffix. Only an MP4 holds the sound, and a PNG holds one frame."""
     frames, suffix = clip.frames, Path(path).suffix.lower()
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[-1] != 3 or not frames.size:
         raise ValueError(f"frames must be uint8 [frames, height, width, 3], got {frames.dtype} {list(frames.shape)}")
     if suffix not in SUFFIXES or (suffix == ".png" and len(frames) > 1):
-        raise ValueError(f"{path} cannot hold {len(frames)} frames; end its name in .mp4 or .gif")
+        raise InputError(f"{path} cannot hold {len(frames)} frames; end its name in .mp4 or .gif")
     with atomic_path(path) as temporary:
         if suffix == ".mp4":
             _write_mp4(temporary, clip)
@@ -60,7 +52,7 @@ def write_clip(path: str | os.PathLike[str], clip: Clip) -> None:
 
 def _write_mp4(path: Path, clip: Clip) -> None:
     _, height, width, _ = clip.frames.shape
-    command = [find_ffmpeg(), "-loglevel", "error", "-f", "rawvideo", "-pix_fmt", "rgb24"]
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-loglevel", "error", "-f", "rawvideo", "-pix_fmt", "rgb24"]
     command += ["-s", f"{width}x{height}", "-r", str(clip.fps), "-i", "pipe:"]
     with tempfile.TemporaryDirectory() as folder:
         if clip.audio is not None:

@@ -1,0 +1,54 @@
+"""Which config is fastest, where each clip was timed once on a machine that may have been busy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+EIGHT_BIT_GAIN = 2.0
+"""The most that 8 bits can gain: a card multiplies them at twice the rate of 16."""
+_KERNEL_GAIN = 1.15
+"""How much faster our kernel can be than the dense one, on the same number of pairs."""
+_LEAST_NOISE = 0.05
+_SAME_WORK = 0.02
+
+
+def work_left(stats: Mapping[str, Any]) -> float:
+    """The share of a dense run's attention that was still computed, an 8-bit pair counting half."""
+    return (1 - stats.get("run_sparsity", 0)) / (EIGHT_BIT_GAIN if stats.get("precision") == "8bit" else 1)
+
+
+def most_speedup(work: float, baseline: Mapping[str, Any]) -> float:
+    """What the work skipped allows, if attention were all of a clip's time."""
+    # A model that passes a mask runs a slower dense kernel than the one that ours keeps up with.
+    mask_cost = baseline["call_s"] / baseline["best_call_s"] if baseline["best_call_s"] else 1
+    return mask_cost / work
+
+
+def is_impossible(row: Row) -> bool:
+    return row["speedup"] > _KERNEL_GAIN * row["most_speedup"]
+
+
+def fastest_meeting(rows: Sequence[Row], min_psnr_db: float) -> tuple[Row, bool] | None:
+    """The fastest config whose worst clip reaches the PSNR, and whether the times showed it to be the fastest.
+
+    Where they are too noisy to, it is the one that computed the least. One that skipped nothing proves nothing.
+    """
+    passing = [row for row in rows if row["ran_sparse"] and row["worst_psnr_db"] >= min_psnr_db]
+    if not passing:
+        return None
+    quickest, trusted = min(passing, key=lambda row: row["seconds"]), not any(map(is_impossible, rows))
+    rivals = [row for row in passing if row is quickest or not (trusted and _is_clearly_faster(quickest, row))]
+    if len(rivals) == 1:
+        return quickest, trusted
+    least = min(row["calls_computed"] for row in rivals)
+    leanest = [row for row in rivals if row["calls_computed"] <= least * (1 + _SAME_WORK)]
+    return min(leanest, key=lambda row: (is_impossible(row), row["seconds"])), False
+
+
+def _is_clearly_faster(row: Row, other: Row) -> bool:
+    """On every clip, by more than the gain differs between clips. One clip says nothing of the noise."""
+    gains = [theirs / own for own, theirs in zip(row["clip_seconds"], other["clip_seconds"], strict=True)]
+    return len(gains) > 1 and min(gains) > max(1 + _LEAST_NOISE, max(gains) / min(gains))
