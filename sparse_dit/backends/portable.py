@@ -1,7 +1,6 @@
 """The `torch` back end: gather the kept key blocks of a few rows at a time, and attend to them densely."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 import torch
@@ -17,9 +16,8 @@ CPU_CHUNK_KEYS = 6144
 DEVICE_CHUNK_KEYS = 262_144
 SHORTEST_IN_CHUNK = 0.9
 """A chunk's rows are padded to the longest, so one much shorter than that starts the next chunk."""
-FUSED_DEVICES = ("cpu",)
-"""Where SDPA's own kernel gives the log-sum-exp. Other devices attend by plain products."""
-LOG2_E = math.log2(math.e)
+SAFE_ROW_SUMS = 1e-20, 1e20
+"""Within these, float32 holds a row's weights with no shift, and loses none that matters."""
 
 
 class PortableBackend(Backend):
@@ -69,6 +67,7 @@ class PortableBackend(Backend):
                 split_blocks(x[sample, head // (heads // key.shape[1])].to(chunks.dtype), key_size).contiguous()
                 for x in (key, value)
             )
+            chunks.start_head()
             kept = [width] * rows if all_counts is None else all_counts[sample][head]
             by_length = sorted(range(rows), key=kept.__getitem__, reverse=True)
             numbers = torch.tensor(by_length, device="cpu").to(device, non_blocking=True)
@@ -76,9 +75,12 @@ class PortableBackend(Backend):
             for chunk in self._chunks(lengths, most_keys // key_size, on_cpu):
                 own, longest = numbers[chunk], lengths[chunk.start]
                 columns = sabi[sample, head].index_select(0, own)[:, :longest]
+                # Unless the counts are unknown, or the mask causal, every key of so many first blocks counts.
+                whole = 0 if causal or all_counts is None else max(lengths[chunk.stop - 1] - ragged, 0)
+                whole = 0 if chunks.fused and whole < longest else whole
                 bias = None
-                if causal or ragged or all_counts is None or lengths[chunk.stop - 1] < longest:
-                    bias = _bias(columns, own, key.shape[2], block_shape, causal, chunks.dtype)
+                if whole < longest:
+                    bias = _bias(columns[:, whole:], own, key.shape[2], block_shape, causal, chunks.dtype)
                 results = chunks.attend(queries.index_select(0, own), keys, values, columns.clamp(min=0), bias)
                 for target, result in zip((output, lse), results, strict=True):
                     target[sample, head].index_copy_(0, own, result.to(target.dtype))
@@ -117,35 +119,48 @@ class ChunkAttention:
     """Dense attention for one chunk after another, in buffers made once: fresh pages cost a CPU more than the copy."""
 
     def __init__(self, query: Tensor, most_keys: int, query_size: int, scale: float) -> None:
-        self.fused = query.device.type in FUSED_DEVICES
+        self._on_cpu = query.device.type == "cpu"
+        # In half precision a CPU has only its fused kernel to be fast with. In float32 plain products beat it.
+        self.fused = self._on_cpu and query.dtype != torch.float32
         self.dtype, self.scale = query.dtype if self.fused else torch.float32, scale
         self._gathered = query.new_empty((2 if self.fused else 1, most_keys, query.shape[-1]), dtype=self.dtype)
         self._logits = query.new_empty(0 if self.fused else most_keys * query_size, dtype=torch.float32)
+        self._shifts = True
+
+    def start_head(self) -> None:
+        """A CPU reads a result for free, so it skips softmax's shift until a row of this head turns out to need it."""
+        self._shifts = not self._on_cpu
 
     def attend(
         self, query: Tensor, keys: Tensor, values: Tensor, columns: Tensor, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Output and log-sum-exp of [rows, queries, dim] over `columns` of [blocks, size, dim]; NaN for no key."""
+        """Output and log-sum-exp of [rows, queries, dim] over `columns` of [blocks, size, dim]; NaN for no key.
+
+        `bias` is added to the last of each row's logits, as many as it has.
+        """
+        key = self._gather(keys, columns, 0)
         if self.fused:
             # The kernel behind SDPA, which has the log-sum-exp that SDPA throws away.
             output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
                 query.contiguous()[None],
-                self._gather(keys, columns, 0)[None],
+                key[None],
                 self._gather(values, columns, 1)[None],
                 attn_mask=None if bias is None else bias[None],
                 scale=self.scale,
             )
             return output[0], lse[0]
-        key = self._gather(keys, columns, 0)
-        logits = self._logits[: key.shape[:2].numel() * query.shape[1]].view(*key.shape[:2], -1)
-        torch.bmm(key, (query.float() * (self.scale * LOG2_E)).mT, out=logits)
+        logits = self._logits[: query.shape[:2].numel() * key.shape[1]].view(*query.shape[:2], -1)
+        torch.bmm(query.float() * self.scale, key.mT, out=logits)
         if bias is not None:
-            logits += bias.mT
-        row_max = logits.amax(1)
-        row_sum = logits.sub_(row_max[:, None]).exp2_().sum(1)
+            logits[..., -bias.shape[-1] :] += bias
+        row_max = logits.amax(-1, keepdim=True) if self._shifts else None
+        row_sum = (logits if row_max is None else logits.sub_(row_max)).exp_().sum(-1, keepdim=True)
+        if row_max is None and not torch.equal(row_sum, row_sum.clamp(*SAFE_ROW_SUMS)):
+            self._shifts = True
+            return self.attend(query, keys, values, columns, bias)
         # The values take the keys' place, which is still in the cache.
-        output = logits.mT @ self._gather(values, columns, 0)
-        return output.div_(row_sum[..., None]), (row_max + row_sum.log2()) / LOG2_E
+        output = (logits @ self._gather(values, columns, 0)).div_(row_sum)
+        return output, (row_sum.log() if row_max is None else row_sum.log() + row_max)[..., 0]
 
     def _gather(self, blocks: Tensor, columns: Tensor, buffer: int) -> Tensor:
         target = self._gathered[buffer, : columns.numel() * blocks.shape[1]].view(-1, *blocks.shape[1:])

@@ -16,13 +16,18 @@ class TestTorch(Contract):
 
 
 class TestTorchInFloat32(Contract):
-    """By plain products, as every device but a CPU attends."""
-
     backend, dtype = "torch", torch.float32
 
-    @pytest.fixture(autouse=True)
-    def without_the_cpus_kernel(self, monkeypatch):
-        monkeypatch.setattr("sparse_dit.backends.portable.FUSED_DEVICES", ())
+
+@pytest.mark.parametrize("offset", [-200.0, -50.0, 0.0, 50.0, 200.0])
+def test_logits_beyond_float32s_exponent_are_shifted(offset):
+    query, key, value = torch.randn(3, 1, 2, 700, 16, generator=torch.Generator().manual_seed(0))
+    key[..., 0], query[..., 0], query[:, 1, 300:, 0] = 4, 0, offset
+    mask = torch.ones(1, 2, 6, 6, dtype=torch.bool)
+    output, lse = block_sparse_attention(query, key, value, mask, backend="torch", return_lse=True)
+    logits = query.double() @ key.double().mT / 4
+    torch.testing.assert_close(output, (logits.softmax(-1) @ value.double()).float(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(lse, logits.logsumexp(-1).float())
 
 
 @pytest.mark.cuda
@@ -40,8 +45,8 @@ class Work(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
-            self.pairs += args[0].shape[:3].numel() * args[1].shape[2]
+        if func is torch.ops.aten.exp_.default:
+            self.pairs += result.numel()
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
         return result

@@ -58,4 +58,7 @@ def test_a_failed_write_leaves_the_old_file(name, clip, error, tmp_path):
 def test_a_folder_never_loses_an_earlier_result(tmp_path):
     (tmp_path / "clip.mp4").touch()
     (tmp_path / "clip-2.settings.yaml").touch()
-    assert choose_destination(str(tmp_path), one_frame=False).clip == tmp_path / "clip-3.mp4"
+    destination = choose_destination(str(tmp_path), one_frame=False)
+    with destination.claimed() as first, destination.claimed() as second:
+        assert (first.clip.name, second.clip.name) == ("clip-3.mp4", "clip-4.mp4")
+    assert len(list(tmp_path.iterdir())) == 2

@@ -71,10 +71,14 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
     metric = metric.to(tokens.dtype)
     # Indices are held as floats, exact below 2^24, which every device can gather.
     order = torch.arange(count, device=tokens.device, dtype=torch.float32).expand(heads, count)
-    for bounds in levels(count, block_size, leaf_size):
-        members, real, sampled, unpadded = _segments(bounds, tokens.device)
+    every_level = [_segments(bounds, tokens.device) for bounds in levels(count, block_size, leaf_size)]
+    # Fresh pages cost a CPU more than the copy. Other devices keep their memory for reuse.
+    buffer = None
+    if tokens.device.type == "cpu" and every_level:
+        buffer = tokens.new_empty(heads * max(level[0].numel() for level in every_level), tokens.shape[2])
+    for members, real, sampled, unpadded in every_level:
         index = order.index_select(1, members.flatten())
-        segments = take(tokens, index.int()).unflatten(1, members.shape)
+        segments = take(tokens, index.int(), buffer).unflatten(1, members.shape)
         sample = segments.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
         height = (segments @ _direction(sample, metric))[..., 0].float().nan_to_num()
         rank = torch.where(real, height, torch.inf).argsort(dim=-1, stable=True)
