@@ -13,7 +13,7 @@ from sparse_dit.config import ConfigSource, SparseConfig, make_config
 from sparse_dit.core.inputs import traced_autocast
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.handles import OPERATOR_TAGS, new_handle, owner_of
-from sparse_dit.runtime.run import Place, Run, Warner, count_pairs, refuse_graph_capture
+from sparse_dit.runtime.run import Place, Run, Warner, pairs_in_call, refuse_graph_capture
 from sparse_dit.runtime.stats import Stats, Tally
 
 
@@ -143,7 +143,7 @@ class SparseAttention:
         if reason is None and run.skips_something(query, layouts):
             output = run.attend(query, key, value, layouts, scale, place, lambda: names)
         else:
-            run.count_dense(reason or reasons.NOTHING_SKIPPED, count_pairs(query, key))
+            run.count_dense(reason or reasons.NOTHING_SKIPPED, pairs_in_call(query, key))
             backend = run.dense_backend(query, tokens) or backends.load("torch")
             output = engine.attend_dense(query, key, value, layouts, backend, scale)
         if run.total is None or run.looks_finished:

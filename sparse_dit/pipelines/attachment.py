@@ -4,7 +4,6 @@ The transformer owns its attachment, so that a `deepcopy` of it is sparse on its
 """
 
 import inspect
-import threading
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from sparse_dit.pipelines.families import family_of, is_known
 from sparse_dit.pipelines.forward import Forward
 from sparse_dit.pipelines.generation import Generation, Generations
 from sparse_dit.pipelines.hooks import ATTACHMENT, after_pass, before_pass
-from sparse_dit.pipelines.layer import Layer
+from sparse_dit.pipelines.layer import Layer, PassState
 from sparse_dit.pipelines.progress import current_loop
 from sparse_dit.runtime import reasons
 from sparse_dit.runtime.run import Place
@@ -51,7 +50,8 @@ class Attachment:
         self.model, self.generations, self.through_pipeline = model, generations, through_pipeline
         self.layers: list[Layer] = []
         self._routed: list[object] = []
-        self._thread = threading.local()
+        self._state = PassState()
+        self._least_lengths: dict[tuple[torch.device, torch.dtype], int] = {}
 
     def prepare(self) -> None:
         """Check everything that can fail, and change nothing: `install` does that."""
@@ -69,9 +69,9 @@ class Attachment:
         for name, module, _ in found:
             routing.check_routable(module.processor, name)
         ulysses.ranks(getattr(model, "_parallel_config", None))
-        self._parameters = _forward_parameters(model)
+        self._parameters, per_sample = _forward_parameters(model), self._family.call_per_sample
         self.layers = [
-            Layer(module, Place(id(self), depth, blocks, name), self.generations, self._family.call_per_sample)
+            Layer(module, Place(id(self), depth, blocks, name), self._state, self.generations, per_sample)
             for name, module, depth in found
         ]
 
@@ -102,31 +102,33 @@ class Attachment:
             routing.unroute(processor)
 
     def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._thread.generation = None
+        state = self._state
+        state.forward = None
         if not self.layers:
             self.prepare()
             self._place_layers()
         self._route()
-        generation = self._thread.generation = self._current_generation()
+        generation = self._current_generation()
         arguments = self._parameters | dict(zip(self._parameters, args, strict=False)) | kwargs
         forward = Forward(generation, self._family, getattr(self.model, "config", None), arguments)
         forward.checkpointed = torch.is_grad_enabled() and getattr(self.model, "gradient_checkpointing", False)
         forward.ranks = ulysses.ranks_of(self.model, self.layers[0].module.processor)
-        short_below = self._short_below(forward)
-        for layer in self.layers:
-            layer.state.forward, layer.state.short_below = forward, short_below
+        state.forward, state.short_below = forward, self._short_below(forward)
 
     def end_pass(self, failed: bool) -> None:
-        generation = getattr(self._thread, "generation", None)
-        if generation is None:
+        state = self._state
+        forward, state.forward = state.forward, None
+        if forward is None:
             return
-        for layer in self.layers:
-            state = layer.state
-            if layer.traced_short:
-                generation.run.count_dense(reasons.too_short(f"at least {state.short_below}"))
-            state.forward, layer.traced_short = None, False
-        self._thread.generation = None
-        generation.end_pass(failed)
+        traced_short = [layer for layer in self.layers if layer.traced_short]
+        for layer in traced_short:
+            layer.traced_short = False
+        tally = forward.run.tally
+        if traced_short:
+            tally.add_dense(reasons.too_short(f"at least {state.short_below}"), None, times=len(traced_short))
+        if forward.left_to_model and forward.calls_left:
+            tally.add_dense(*forward.left_to_model, times=forward.calls_left)
+        forward.generation.end_pass(failed)
 
     def _current_generation(self) -> Generation:
         """Pipelines that share the transformer each keep the processor that they were given."""
@@ -141,11 +143,17 @@ class Attachment:
 
     def _short_below(self, forward: Forward) -> int:
         """The length below which every call is sure to go to the model's own attention; 0 if none is."""
-        config, heads = forward.run.config, self._family.heads(forward.model_config)
+        config = forward.run.config
         # A rank's layers are given only a piece of the sequence.
-        if config.min_tokens is not None or config.backend != "auto" or forward.ranks > 1 or heads is None:
+        if config.min_tokens is not None or config.backend != "auto" or forward.ranks > 1:
             return 0
-        return backends.least_break_even(forward.latents.new_empty(0, heads[0], 0, heads[1]))
+        latents = forward.latents
+        kind = latents.device, latents.dtype
+        if kind not in self._least_lengths:
+            heads = self._family.heads(forward.model_config)
+            example = heads and latents.new_empty(0, heads[0], 0, heads[1])
+            self._least_lengths[kind] = 0 if example is None else backends.least_break_even(example)
+        return self._least_lengths[kind]
 
     def _place_layers(self) -> None:
         for layer in self.layers:

@@ -21,7 +21,7 @@ _MOST_COMPARED = 1 << 19
 class Forward:
     def __init__(self, generation: Generation, family: Family, model_config: Any, arguments: Arguments) -> None:
         self.run, self.family, self.model_config = generation.run, family, model_config
-        self.arguments, self._generation = arguments, generation
+        self.arguments, self.generation = arguments, generation
         self.checkpointed = False
         """Whether the backward pass will run its blocks again, which must then give the same values."""
         self.ranks = 1
@@ -29,6 +29,8 @@ class Forward:
         self.is_first_call = True
         self.left_to_model: tuple[str, int] | None = None
         """Once a layer has found that the whole pass goes to the model's own attention: the reason, and its pairs."""
+        self.calls_left = 0
+        """The calls that have gone to it since. They are counted together when the pass ends."""
         self._layouts: dict[tuple[Any, ...], list[Layout] | str] = {}
         loop = generation.loop
         if loop is not None and loop.per_batch is None and loop.branches is not None:
@@ -79,9 +81,9 @@ class Forward:
             return self.family.locate(self.model_config, arguments)
         shapes = [getattr(arguments.get(name), "shape", None) for name in ("hidden_states", "encoder_hidden_states")]
         shapes += [arguments.get(name) for name in ("num_frames", "height", "width")]
-        located = self._generation.located
+        located = self.generation.located
         if located is None or located[0] is not source or located[1] != shapes:
-            located = self._generation.located = source, shapes, self.family.locate(self.model_config, arguments)
+            located = self.generation.located = source, shapes, self.family.locate(self.model_config, arguments)
         return located[2]
 
     @cached_property
@@ -93,7 +95,7 @@ class Forward:
             latents = torch.stack([row[: shortest : math.ceil(shortest / _MOST_COMPARED)] for row in rows])
         else:
             latents = self.latents.detach().select(self.family.channel_dim, 0).flatten(1).clone()
-        loop, samples = self._generation.loop, self._generation.samples
+        loop, samples = self.generation.loop, self.generation.samples
         found = samples.identify(latents, self._geometry.grid, self.run.index, loop.per_batch if loop else None)
         self.run.held.drop(lambda holder: holder.sample not in samples.numbers)
         return found

@@ -16,7 +16,7 @@ from sparse_dit.pipelines.generation import Generations
 from sparse_dit.pipelines.progress import current_loop
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.handles import new_handle
-from sparse_dit.runtime.run import Place, count_pairs, refuse_graph_capture
+from sparse_dit.runtime.run import Place, pairs_in_call, refuse_graph_capture
 
 
 class LayerCall(NamedTuple):
@@ -48,7 +48,7 @@ class LayerCall(NamedTuple):
 
 
 class PassState(threading.local):
-    """A layer's part in the pass that this thread is making."""
+    """The pass that this thread is making through a transformer. All its layers share one."""
 
     def __init__(self) -> None:
         self.forward: Forward | None = None
@@ -57,10 +57,11 @@ class PassState(threading.local):
 
 
 class Layer:
-    def __init__(self, module: torch.nn.Module, place: Place, generations: Generations, call_per_sample: bool) -> None:
-        self.module, self.place = module, place
+    def __init__(
+        self, module: torch.nn.Module, place: Place, state: PassState, generations: Generations, call_per_sample: bool
+    ) -> None:
+        self.module, self.place, self.state = module, place, state
         self._generations, self._call_per_sample = generations, call_per_sample
-        self.state = PassState()
         self.traced_short = False
         """Set by compiled code that left a short call to the model. Dynamo replays no write to a thread's own state."""
         self.handle = new_handle(self)
@@ -72,7 +73,7 @@ class Layer:
             self.count_dense(reasons.NO_FORWARD if forward is None else reasons.GRADIENTS, call.number)
             return None
         if forward.left_to_model:
-            forward.run.count_dense(*forward.left_to_model)
+            forward.calls_left += 1
             return None
         refuse_graph_capture(call.query)
         run, shard = forward.run, call.as_for_sdpa()
@@ -82,7 +83,7 @@ class Layer:
         dense_backend = run.dense_backend(query, tokens, call.backend is not None)
         is_first_call, forward.is_first_call = forward.is_first_call, False
         if reason is not None:
-            pairs = count_pairs(shard.query, shard.key) * ranks
+            pairs = pairs_in_call(shard.query, shard.key) * ranks
             self.count_dense(reason, call.number, pairs)
             if dense_backend is None:
                 # The first call speaks for the pass, unless a later one may have a longer sequence.
@@ -120,7 +121,7 @@ class Layer:
         layouts = forward.layouts(batch, tokens, call.mask)
         if isinstance(layouts, str) or not forward.run.skips_something(call.query, layouts):
             reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED
-            self.count_dense(reason, call.number, count_pairs(call.query, call.key))
+            self.count_dense(reason, call.number, pairs_in_call(call.query, call.key))
             return None
         first_row = call.number if self._call_per_sample else 0
         return forward.run.attend(

@@ -169,7 +169,7 @@ def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], 
     forward = layer.state.forward
     if forward is None or not forward.left_to_model or kwargs.get("all_perturbed") or "_diffusers_hook" in vars(attn):
         return False
-    forward.run.tally.add_dense(*forward.left_to_model)
+    forward.calls_left += 1
     return True
 
 

@@ -176,7 +176,7 @@ class Run:
                 self.held.slot(holder, (place.layer, place.name), self.index, self.total or 1) for holder in holders
             ]
         result = engine.attend(query, key, value, layouts, config, route, scale, slots)
-        self.tally.add_sparse(route, result, count_pairs(query, key), counted)
+        self.tally.add_sparse(route, result, pairs_in_call(query, key), counted)
         if self.observer is not None:
             self.observer(SparseCall(place, self.index, query, key, value, layouts, scale, result.output))
         return result.output
@@ -213,7 +213,7 @@ class Run:
         return f"no call of the run was sparse: {unasked[0]}.{advice}"
 
 
-def count_pairs(query: Tensor, key: Tensor) -> int:
+def pairs_in_call(query: Tensor, key: Tensor) -> int:
     """Batch x heads x queries x keys of [batch, heads, tokens, head_dim] inputs."""
     return query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2]
 

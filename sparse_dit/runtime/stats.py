@@ -85,12 +85,12 @@ class Tally:
         self._routes[route.backend.name, route.method] = None
         self._notes |= dict.fromkeys(route.notes)
 
-    def add_dense(self, reason: str, size: int | None, counted: bool = True) -> None:
-        self._dense_size += size or 0
+    def add_dense(self, reason: str, size: int | None, counted: bool = True, times: int = 1) -> None:
+        self._dense_size += (size or 0) * times
         if counted:
-            self.calls += 1
-            self.dense_reasons[reason] += 1
-            self._calls_of_unknown_size += size is None
+            self.calls += times
+            self.dense_reasons[reason] += times
+            self._calls_of_unknown_size += times if size is None else 0
 
     def add_note(self, note: str) -> None:
         self._notes[note] = None

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparse_dit import block_sparse_attention
 from sparse_dit.backends import load
+from sparse_dit.backends.portable import PortableBackend
 
 
 class TestReference(Contract):
@@ -57,7 +58,7 @@ def test_it_skips_the_work_and_holds_no_square_tensor():
     query, key, value = torch.randn(3, 1, 1, tokens, 16)
     mask = torch.eye(32, dtype=torch.bool) | torch.eye(32, dtype=torch.bool).roll(5, 1)
     with Work() as work:
-        block_sparse_attention(query, key, value, mask[None, None], backend="torch", return_lse=True)
+        PortableBackend(chunk_keys=1024).attend(query, key, value, mask[None, None], (128, 128), 0.25, return_lse=True)
     assert work.pairs == tokens * 2 * 128
     assert work.largest <= tokens * tokens // 16
 

@@ -1,4 +1,3 @@
-
 import numpy as np
 
 from sparse_dit.tools.accuracy.comparison import side_by_side

@@ -92,14 +92,15 @@ class Bench:
         calls = min(math.ceil(SAMPLE_S / once_s), 1000)
         return 1000 * measure(function, self.device, warmup=0, repeats=1, calls=calls).median_s
 
-    def probes(self, count: int) -> Tensor:
-        return torch.linspace(0, self.shape.tokens - 1, count).long()
+    def probes(self, count: int, tokens: int | None = None) -> Tensor:
+        """So many positions, spread over the shape's tokens or over `tokens`."""
+        return torch.linspace(0, (tokens or self.shape.tokens) - 1, count).long()
 
     def masked(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: BlockShape
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries spread over [heads, tokens, head_dim], and their float32 output and log-sum-exp on the CPU."""
-        probes = torch.linspace(0, query.shape[1] - 1, CHECKED_QUERIES).long()
+        probes = self.probes(CHECKED_QUERIES, query.shape[1])
         trial = Trial(self.device, query.dtype, self.shape.head_dim, block_shape, self.causal)
         query, key, value, mask = (x[None].cpu() for x in (query, key, value, mask))
         output, lse = expected_attention(query, key, value, probes, mask, trial)
