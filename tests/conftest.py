@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import importlib.util
 import os
 
@@ -11,11 +13,17 @@ if not torch.cuda.is_available():
 # Workers that each take every core only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(max(1, (os.cpu_count() or 1) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def pytest_collection_finish():
+    # Every collection of garbage would otherwise walk the million objects that the imports made.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches its language anew for each device function called. Once a launch is enough."""
+    """Triton's interpreter patches its language for each device function called, and rebuilds a table for each dtype."""
     if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         yield
         return
@@ -32,9 +40,19 @@ def quicker_interpreter():
         scopes.clear()
         return launch(*args, **kwargs)
 
+    find_dtype, dtypes = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype):
+        name = str(dtype.scalar)
+        return dtypes[name] if name in dtypes else dtypes.setdefault(name, find_dtype(dtype))
+
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(interpreter, "_patch_lang", patch_once)
         patches.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        patches.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+        # It does each integer operation again in 64 bits, for a check that only its debug mode reads.
+        builder = interpreter.interpreter_builder
+        patches.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         yield
 
 

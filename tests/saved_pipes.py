@@ -71,6 +71,11 @@ def _wan_t2v():
     return diffusers.WanPipeline(**_wan_parts())
 
 
+def _wan_fine():
+    """A token is 8 pixels wide, not 16, so a clip that is long enough to go sparse is quick to decode and compare."""
+    return diffusers.WanPipeline(**_wan_parts(patch_size=(1, 1, 1)))
+
+
 def _wan_ti2v():
     """Saved as a text-to-video pipeline that also takes a picture, as Wan 2.2 TI2V is."""
     return diffusers.WanPipeline(**_wan_parts(), expand_timesteps=True)
@@ -86,10 +91,10 @@ def _wan_i2v():
 
 
 def _wan22_i2v():
-    """Two transformers, and no image encoder. Of 4 steps each takes 2."""
-    parts = _wan_parts(in_channels=36)
+    """Two transformers, and no image encoder. Of 4 steps each takes 2. Its tokens are as in `wan_fine`."""
+    parts = _wan_parts(in_channels=36, patch_size=(1, 1, 1))
     parts["scheduler"] = diffusers.UniPCMultistepScheduler.from_config(parts["scheduler"].config, flow_shift=3.0)
-    second = _wan_parts(in_channels=36)["transformer"]
+    second = _wan_parts(in_channels=36, patch_size=(1, 1, 1))["transformer"]
     return diffusers.WanImageToVideoPipeline(**parts, transformer_2=second, boundary_ratio=0.875)
 
 
@@ -186,6 +191,7 @@ def _flux():
 
 BUILDERS = {
     "wan_t2v": _wan_t2v,
+    "wan_fine": _wan_fine,
     "wan_i2v": _wan_i2v,
     "wan_ti2v": _wan_ti2v,
     "wan22_i2v": _wan22_i2v,

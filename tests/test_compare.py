@@ -18,6 +18,7 @@ from sparse_dit.tools.measuring.runner import Runner
 
 SPARSE = {"sparsity": 0.4, "min_tokens": 0, "sink_frames": 0, "dense_layers": 0}
 SMALL = {"num_frames": 5, "height": 192, "width": 256, "num_inference_steps": 2, "guidance_scale": 1}
+FOUR_STEPS = {"num_inference_steps": 4, "height": 96, "width": 128}
 
 
 @pytest.fixture(autouse=True)
@@ -52,12 +53,12 @@ def test_the_serving_recipe_gives_the_same_figures_from_python_and_from_the_comm
     pipe.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
     runpy.run_path("serve.py")["prepare"](pipe)
     assert type(pipe.transformer_2.blocks[0].attn1.to_q.weight).__module__.startswith("torchao")
-    (row,) = compare(pipe, "rows.csv", "mine.yaml", "python", **SMALL | {"num_inference_steps": 4})
+    (row,) = compare(pipe, "rows.csv", "mine.yaml", "python", **SMALL | FOUR_STEPS)
     assert row["label"] == "mine.yaml" and row["ran_sparse"] and 20 < row["psnr_db"] < 100 and row["flicker"] > 0
     assert pipe.transformer._is_cached
     cache_dit.disable_cache(pipe)
 
-    flags = ["--frames=5", "--height=192", "--width=256", "--steps=4", "--guidance=1", "--config=mine.yaml"]
+    flags = ["--frames=5", "--height=96", "--width=128", "--steps=4", "--guidance=1", "--config=mine.yaml"]
     flags += [f"--model={model}", f"--lora={high}", f"--lora={low}", "--setup=serve.py:prepare", "--prompts=rows.csv"]
     assert main(["accuracy", *flags, "--output=command"]) == 0
     assert figures("command") == figures("python")

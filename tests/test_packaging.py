@@ -23,7 +23,7 @@ def test_the_wheel_holds_only_the_package_and_generates_outside_the_checkout(tmp
         f"import sys; sys.path.insert(0, {str(site)!r}); from sparse_dit import cli; "
         f"assert cli.__file__.startswith({str(site)!r}); sys.exit(cli.main(sys.argv[1:]))"
     )
-    flags = ["generate", "--sparsity", "0.7", "--frames", "1", "--steps", "2"]
+    flags = ["generate", "--config", "fast", "--frames", "1", "--steps", "2"]
     result = subprocess.run([sys.executable, "-c", program, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert (tmp_path / "outputs" / "clip.png").exists()

@@ -15,7 +15,7 @@ from sparse_dit.tools.accuracy import identity, metrics, report, store
 from sparse_dit.tools.measuring.runner import Runner
 
 HOSTILE = '=HYPERLINK("x") <script>alert(1)</script> {{ 7*7 }} & café'
-SMALL = ["--frames", "5", "--height", "192", "--width", "256", "--steps", "3", "--guidance", "1"]
+SMALL = ["--frames", "5", "--height", "96", "--width", "128", "--steps", "3", "--guidance", "1"]
 SPARSE = ["--min-tokens", "0", "--sink-frames", "0"]
 SWEEP = ["--sweep", "method=pooled,clustered", "--sparsity", "0.4"]
 
@@ -28,7 +28,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def command(models):
     (models / "prompts.txt").write_text(f"a cat\r\n\r\n{HOSTILE}\r\n", encoding="utf-16")
-    model = saved_pipes.save("wan_t2v", models)
+    model = saved_pipes.save("wan_fine", models)
     return ["accuracy", "--model", str(model), "--prompts", str(models / "prompts.txt"), *SMALL, *SPARSE]
 
 

@@ -7,6 +7,7 @@ import torch
 
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
+from sparse_dit.methods import clustered
 from sparse_dit.runtime import engine
 from sparse_dit.tools.latency import runs as latency
 from sparse_dit.tools.loading import random_weights
@@ -53,8 +54,8 @@ def narrow_blueprints(monkeypatch):
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
-    model = saved_pipes.save("wan_t2v", tmp_path_factory.mktemp("models"))
-    return ["latency", "--model", str(model), *SMALL, *SPARSE, "--guidance", "1"]
+    model = saved_pipes.save("wan_fine", tmp_path_factory.mktemp("models"))
+    return ["latency", "--model", str(model), "--frames=5", "--height=96", "--width=128", *SPARSE, "--guidance", "1"]
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +82,17 @@ def test_end_to_end(command, saved, capsys):
     printed = capsys.readouterr().out
     for words in ("text encoding", "a dense step", "a sparse step", "decoding", "peak memory", "Attention "):
         assert words in printed
+
+
+def test_wan_22s_second_transformer_has_an_ordering_step_of_its_own(saved, tmp_path, monkeypatch):
+    firsts, choose = [], clustered.best_order
+    monkeypatch.setattr(clustered, "best_order", lambda *arguments: firsts.append(1) or choose(*arguments))
+    model, picture = saved_pipes.save("wan22_i2v", tmp_path), saved_pipes.save_picture(tmp_path / "a.png")
+    flags = [f"--model={model}", f"--image={picture}", "--frames=5", "--height=96", "--width=128", "--guidance=1"]
+    assert main(["latency", *flags, *SPARSE, "--steps=4", "--repeats=1"]) == 0
+    (run,) = saved()["modes"]["eager"]["sparse"]
+    assert (run["sparse_steps"], run["ordering_steps"]) == ([1, 2, 3], [1, 2])
+    assert len(firsts) == 2 + 2  # The warm-up's, and the run's.
 
 
 def test_an_interruption_keeps_the_runs_made_and_the_next_result_does_not_replace_them(command, saved, monkeypatch):

@@ -14,6 +14,7 @@ from sparse_dit.core.layout import Layout
 DIFFUSERS = tuple(map(int, diffusers.__version__.split(".")[:2]))
 SMALL = {"num_frames": 17, "height": 192, "width": 192}
 """5 x 12 x 12 = 720 tokens: the least at which the default pins leave blocks to choose from, at sparsity 0.3."""
+_SHORT_CHUNKS = {"helios": {"num_latent_frames_per_chunk": 5}, "framepack": {"latent_window_size": 5}}
 SMALL_IMAGE = {"height": 384, "width": 384}
 
 
@@ -26,8 +27,11 @@ def build(name, small=True):
     if not tiny_pipes.is_available(name):
         pytest.skip(f"diffusers {diffusers.__version__} has no {name}")
     pipe, kwargs = tiny_pipes.FAMILIES[name]()
-    if small and kwargs.get("num_frames") == 33:
-        kwargs |= SMALL
+    if small and name == "wan_animate":
+        kwargs |= {"width": 192, "segment_frame_length": 17, "pose_video": kwargs["pose_video"][:17]}
+        kwargs["face_video"] = kwargs["face_video"][:17]
+    elif small and kwargs.get("num_frames") == 33:
+        kwargs |= SMALL | _SHORT_CHUNKS.get(name, {})
     elif small and tiny_pipes.GRIDS[name][0] == 1:
         kwargs |= SMALL_IMAGE
     return pipe, kwargs
