@@ -23,7 +23,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """Triton's interpreter patches its language for each device function called, and rebuilds a table for each dtype."""
+    """Triton's interpreter patches its language in every device function, and builds a table for every dtype."""
     if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         yield
         return
