@@ -48,10 +48,18 @@ def test_the_serving_recipe_gives_the_same_figures_from_python_and_from_the_comm
     stock = diffusers.WanImageToVideoPipeline
     monkeypatch.setattr(diffusers, stock.__name__, type(stock.__name__, (stock,), {}))
 
+    # Traced as ever, but not handed to Inductor, which takes minutes on a CPU.
+    graphs, compile_module = [], torch.nn.Module.compile
+    backend = {"backend": lambda graph, inputs: graphs.append(graph.code) or graph.forward}
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **options: compile_module(self, **options | backend))
+    torch.compiler.reset()
+
     pipe = diffusers.WanImageToVideoPipeline.from_pretrained(model)
     pipe.load_lora_weights(high, adapter_name="high")
     pipe.load_lora_weights(low, adapter_name="low", load_into_transformer_2=True)
     runpy.run_path("serve.py")["prepare"](pipe)
+    for transformer in (pipe.transformer, pipe.transformer_2):
+        transformer.compile_repeated_blocks()
     assert type(pipe.transformer_2.blocks[0].attn1.to_q.weight).__module__.startswith("torchao")
     (row,) = compare(pipe, "rows.csv", "mine.yaml", "python", **SMALL | FOUR_STEPS)
     assert row["label"] == "mine.yaml" and row["ran_sparse"] and 20 < row["psnr_db"] < 100 and row["flicker"] > 0
@@ -60,8 +68,8 @@ def test_the_serving_recipe_gives_the_same_figures_from_python_and_from_the_comm
 
     flags = ["--frames=5", "--height=96", "--width=128", "--steps=4", "--guidance=1", "--config=mine.yaml"]
     flags += [f"--model={model}", f"--lora={high}", f"--lora={low}", "--setup=serve.py:prepare", "--prompts=rows.csv"]
-    assert main(["accuracy", *flags, "--output=command"]) == 0
-    assert figures("command") == figures("python")
+    assert main(["accuracy", *flags, "--compile", "--output=command"]) == 0
+    assert figures("command") == figures("python") and any("sparse_dit.attention" in graph for graph in graphs)
     assert [row[1] for row in figures("python")] == ["a.png", "b.png"] and len(
         {row[3] for row in figures("python")}
     ) == 2

@@ -75,7 +75,9 @@ class DemoPipeline(DiffusionPipeline):
         """
         if not Path(folder).is_dir():
             # diffusers would take the path for a hub id.
-            raise FileNotFoundError(f"the demo model's weights are not in {folder}; scripts/train_demo.py makes them")
+            raise FileNotFoundError(
+                f"the demo model's weights are not in {folder}; reinstall sparse-dit, or give their folder"
+            )
         transformer = WanTransformer3DModel.from_pretrained(folder, **options)
         return cls(transformer, FlowMatchEulerDiscreteScheduler(shift=_SHIFT))
 

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from diffusers.hooks._helpers import AttentionProcessorRegistry
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -48,7 +47,9 @@ def is_routed(processor: object) -> bool:
 
 def route(processor: object) -> None:
     """The processor keeps its identity and state, so whatever is set on it before or after stays in force."""
-    processor.__class__ = _routed_class(_stock_classes.get(type(processor), type(processor)))
+    routed = _routed_class(_stock_classes.get(type(processor), type(processor)))
+    if type(processor) is not routed:
+        processor.__class__ = routed
 
 
 def unroute(processor: object) -> None:
@@ -144,7 +145,7 @@ def _routed_call(stock: Any) -> Callable[..., Any]:
     @inline_only
     def call(self: object, attn: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         layer = getattr(attn, LAYER_ATTRIBUTE, None)
-        if not isinstance(layer, Layer) or _leave_to_model(layer, attn, args, kwargs) or _scores_are_skipped(attn):
+        if not isinstance(layer, Layer) or _leave_to_model(layer, attn, args, kwargs):
             return stock(self, attn, *args, **kwargs)
         active.layer, active.calls = layer, 0
         output = redirected(self, attn, *args, **kwargs)
@@ -159,37 +160,32 @@ def _routed_call(stock: Any) -> Callable[..., Any]:
 
 @inline_only
 def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Count the call, if it is known to be dense. Short sequences leave the device waiting for every check."""
-    # Perturbed guidance, by this keyword or by a hook, may leave attention out, and then there is no call to count.
-    if is_dynamo_compiling():
-        if not _is_short(layer, args, kwargs) or kwargs.get("all_perturbed") or _scores_are_skipped(attn):
-            return False
-        layer.traced_short = True
-        return True
-    forward = layer.state.forward
-    if forward is None or not forward.left_to_model or kwargs.get("all_perturbed") or "_diffusers_hook" in vars(attn):
-        return False
-    forward.calls_left += 1
-    return True
+    """Whether the stock code is to make the call, which is then counted if it is a dense one.
 
-
-@inline_only
-def _is_short(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether all the sequences that a processor is given are short together. A length that varies never is."""
-    tokens = 0
-    # Rotary tables can have a sequence's shape. They come later by position, or under such names.
-    for given in (*args[:2], *[kwargs[name] for name in kwargs if "rotary" not in name and "freqs" not in name]):
-        if isinstance(given, Tensor) and given.ndim == 3:
-            tokens += given.shape[1]
-    return _TRACES_STATIC_CHECKS and statically_known_true(tokens < layer.state.short_below)
-
-
-@inline_only
-def _scores_are_skipped(attn: torch.nn.Module) -> bool:
-    """Perturbed guidance puts the values in place of attention by catching SDPA, which a sparse kernel would evade."""
+    Short sequences leave the device waiting for this, and compiled code checks each name that it reads in every block.
+    """
+    # Perturbed guidance may leave attention out, and then there is no call to count. As a hook, it puts the values in
+    # place of attention by catching SDPA, which a sparse kernel would evade.
     registry = getattr(attn, "_diffusers_hook", None)
     if registry is not None:
         for hook in registry.hooks.values():
             if getattr(hook, "skip_attention_scores", False):
                 return True
-    return False
+    if kwargs.get("all_perturbed"):
+        return False
+    if not is_dynamo_compiling():
+        forward = layer.state.forward
+        if forward is None or not forward.left_to_model:
+            return False
+        forward.calls_left += 1
+        return True
+    # Rotary tables can have a sequence's shape. They come later by position, or under such names.
+    tokens = 0
+    for given in (*args[:2], *[kwargs[name] for name in kwargs if "rotary" not in name and "freqs" not in name]):
+        if getattr(given, "ndim", 0) == 3:
+            tokens += given.shape[1]
+    # A length that varies is never short.
+    if not (_TRACES_STATIC_CHECKS and statically_known_true(tokens < layer.state.short_below)):
+        return False
+    layer.traced_short = True
+    return True

@@ -310,8 +310,8 @@ def test_a_z_image_edit_finds_the_picture_behind_each_rows_captions_and_referenc
 def test_history_at_another_resolution_than_the_chunk_stays_exact(sparse_calls):
     pipe, kwargs = build("helios")
     arguments = first_pass(pipe, kwargs)
-    one_pass(pipe.transformer, arguments | {"hidden_states": torch.randn(1, 16, 9, 48, 48)})
-    assert sparse_calls[0].layouts[0] == Layout(360 + 9 * 576, (9, 24, 24), video_start=2 * 144 + 36 + 4 * 9)
+    one_pass(pipe.transformer, arguments | {"hidden_states": torch.randn(1, 16, 5, 48, 48)})
+    assert sparse_calls[0].layouts[0] == Layout(360 + 5 * 576, (5, 24, 24), video_start=2 * 144 + 36 + 4 * 9)
 
 
 def test_chromas_mask_of_numbers_is_no_padding_so_it_runs_as_stock():

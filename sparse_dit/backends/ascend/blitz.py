@@ -35,7 +35,7 @@ class BlitzBackend(AscendBackend):
     source = "torch_bsa", "blitz_sparse_attention"
     installation = (
         "It has no wheel: build and install experimental/attention/blitz_sparse_attention of "
-        "https://gitcode.com/cann/ops-transformer, then its torch_interface: see docs/ascend.md"
+        "https://gitcode.com/cann/ops-transformer, then its torch_interface"
     )
 
     def operator(self) -> Any:

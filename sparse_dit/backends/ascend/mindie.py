@@ -23,7 +23,7 @@ class MindieBackend(AscendBackend):
     name = "mindie"
     has_lse = False
     source = "mindiesd", "ada_block_sparse_attention"
-    installation = "With CANN and torch-npu in place, run `pip install mindiesd`: see docs/ascend.md"
+    installation = "With CANN and torch-npu in place, run `pip install mindiesd`"
 
     def operator(self) -> Any:
         package, name = self.source

@@ -12,7 +12,7 @@ class StockBackend(AscendBackend):
     name = "npu"
     chips = ("A2", "A3", "A5")
     source = "torch_npu", "npu_block_sparse_attention"
-    installation = "Install CANN 9.0.0 or later, then the torch-npu that matches it and your torch: see docs/ascend.md"
+    installation = "Install CANN 9.0.0 or later, then the torch-npu that matches it and your torch"
 
     def limit(self, query: Tensor, block_shape: BlockShape, causal: bool, return_lse: bool) -> str | None:
         if query.shape[3] not in (64, 128):
