@@ -21,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
     """Triton's interpreter patches its language in every device function, and builds a table for every dtype."""
