@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import parse_choice
+from sparse_dit.tools.loading.recipes import recipe_for
 
 if TYPE_CHECKING:
     import torch
@@ -38,8 +39,6 @@ class Blueprint:
     height: int
     width: int
     frames: int
-    float32_vae: bool = False
-    tiled_vae: bool = False
 
 
 _T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}
@@ -57,7 +56,6 @@ def _wan(height: int, width: int, **transformer: int) -> Blueprint:
         height,
         width,
         frames=81,
-        float32_vae=True,
     )
 
 
@@ -73,7 +71,6 @@ BLUEPRINTS = {
         height=720,
         width=1280,
         frames=129,
-        tiled_vae=True,
     ),
     "cogvideox-5b": Blueprint(
         "CogVideoXPipeline",
@@ -124,11 +121,13 @@ def build_pipeline(blueprint: Blueprint, device: torch.device, dtype: torch.dtyp
     if device.type != "meta":
         _check_room(sum(model.num_parameters() for model in models.values()) * dtype.itemsize, device)
         generator = torch.Generator(device).manual_seed(_SEED)
+    pipeline_class = getattr(diffusers, blueprint.pipeline)
+    recipe = recipe_for(pipeline_class)
     for name, model in models.items():
-        _fill(model, device, torch.float32 if name == "vae" and blueprint.float32_vae else dtype, generator)
-    if blueprint.tiled_vae:
+        _fill(model, device, torch.float32 if name in recipe.float32_parts else dtype, generator)
+    if recipe.tiled_vae:
         models["vae"].enable_tiling()
-    return getattr(diffusers, blueprint.pipeline)(**models, **tokenizers, scheduler=from_diffusers(blueprint.scheduler))
+    return pipeline_class(**models, **tokenizers, scheduler=from_diffusers(blueprint.scheduler))
 
 
 def _check_room(weight_bytes: int, device: torch.device) -> None:
