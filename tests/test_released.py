@@ -3,6 +3,7 @@
 The files in data/released were written by that release, commit 968a934. They are never to be written again.
 """
 
+import csv
 import functools
 import gzip
 import inspect
@@ -110,3 +111,43 @@ def test_a_released_accuracy_folder_opens_whole_and_keeps_what_it_holds(tmp_path
         store.entry(SparseConfig(sparsity=0.6))
         store.save()
     assert json.loads((folder / "results.json").read_text())["sparse"][key] == entry
+
+
+def places(value, path=()):
+    """Where a JSON document has values, and of which kinds. Keys that are data, such as reasons, are passed over."""
+    if isinstance(value, dict) and "dense_reasons" not in path:
+        return {place for key, inner in value.items() for place in places(inner, (*path, key))}
+    if isinstance(value, list):
+        return {place for inner in value for place in places(inner, (*path, "[]"))}
+    return {(path, "number" if type(value) in (int, float) else type(value).__name__)} if value is not None else set()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("clip.stats.json", ["generate", "--config", str(RELEASED / "clip.settings.yaml"), "--output=clip.mp4"]),
+        ("latency.json", ["latency", "--config", str(RELEASED / "clip.settings.yaml"), "--repeats=1", "--output=."]),
+        ("doctor.json", ["doctor", "--json", "--heads=1", "--head-dim=16", "--backend=torch"]),
+    ],
+)
+def test_a_reader_of_a_released_file_finds_all_that_it_held_in_todays(name, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main([*words, "--device=cpu"]) == 0
+    today = json.loads(Path(name).read_text() if Path(name).exists() else capsys.readouterr().out)
+    released = json.loads((RELEASED / name).read_text())
+    assert today["format_version"] == released["format_version"]
+    # Which packages are installed, and whether a time could be told from noise, depend on the machine.
+    missing = {path for path, _ in places(released) - places(today) if not {"versions", "ceiling"} & set(path)}
+    assert missing == set()
+
+
+def test_the_released_columns_of_kernels_remain(tmp_path):
+    flags = ["--shape=2x1600x64", "--sparsity=0.5", "--parts=operator", "--repeats=1", "--device=cpu"]
+    assert main(["kernels", *flags, f"--output={tmp_path}"]) == 0
+    released, today = (
+        list(csv.DictReader((folder / "kernels.csv").read_text("utf-8-sig").splitlines()))
+        for folder in (RELEASED, tmp_path)
+    )
+    for old, new in zip(released, today, strict=True):
+        assert old.keys() <= new.keys()
+        assert all(old[name] == new[name] for name in ("format_version", "shape", "name", "sparsity", "block_shape"))

@@ -80,7 +80,8 @@ def run(args: argparse.Namespace) -> int:
     with open_store(folder, fixed, machine) as store, warnings_only():
         sweep = Sweep(store, list(cases), dict.fromkeys(configs), lpips, args.per_layer)
         made = sum(len(sweep.clips(config)) for config in configs)
-        announce(f"{made} of {len(cases) * len(configs)} sparse clips are already in {folder}")
+        if store.is_verified:
+            announce(f"{made} of {len(cases) * len(configs)} sparse clips are already in {folder}")
         if not sweep.is_finished():
             pipe = loading.load_pipeline(plan)
             if request.compile:

@@ -40,7 +40,7 @@ def retrain(folder):
 
 def as_the_first_release_saved_it():
     results = json.loads(Path("out/results.json").read_text())
-    del results["conditions"]["weights_elsewhere"]
+    del results["conditions"]["weights_elsewhere"], results["method"]
     Path("out/results.json").write_text(json.dumps(results))
 
 
@@ -49,7 +49,7 @@ def test_weights_behind_a_link(model, accuracy):
     (model / "transformer").symlink_to(Path("finetune").absolute())
     assert [accuracy(model), accuracy(model)] == [MADE, REUSED]
     as_the_first_release_saved_it()
-    assert accuracy(model) == REUSED
+    assert [accuracy(model), accuracy(model)] == [MADE, REUSED]
     retrain("finetune")
     assert accuracy(model) == "refused"
     as_the_first_release_saved_it()
@@ -81,3 +81,15 @@ def test_a_lora_a_set_up_and_an_argument(model, accuracy):
     saved_pipes.save_lora(lora)
     setup.write_text("def prepare(pipe): pipe.fuse_lora()")
     assert accuracy(model, *flags) == "refused"
+
+
+def test_a_first_release_folder_of_the_demo_model_opens_after_a_new_install(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ["accuracy", "--frames=1", "--height=12", "--width=12", "--steps=1", "--sparsity=0.4", "--output=out"]
+    assert main(command) == 0
+    as_the_first_release_saved_it()
+    before = json.loads(Path("out/results.json").read_text())
+    before["conditions"] |= {"model_files": "of another install", "sparse-dit": "0.0.1"}
+    Path("out/results.json").write_text(json.dumps(before))
+    assert main(command) == 0
+    assert json.loads(Path("out/results.json").read_text())["dense"] == before["dense"]

@@ -78,7 +78,8 @@ def model_conditions(plan: Plan, shared: dict[str, Any]) -> dict[str, Any]:
         "model": "demo" if request.model is None else str(folder.resolve()) if folder.is_dir() else request.model,
         "offload": request.offload,
         "compile": request.compile or None,
-        "model_files": digest(own),
+        # An upgrade installs the demo model afresh, which changes its files' times.
+        "model_files": digest(own if request.model else [file_digest(folder / name) for name, _, _ in own]),
         "weights_elsewhere": (digest(linked) if linked else None) if folder.is_dir() else _revision(str(folder)),
         **{f"{name}_contents": path and file_digest(path) for name, path in pictures.items()},
         "lora_contents": [file_digest(lora.file) for lora in plan.loras] or None,

@@ -69,9 +69,10 @@ class Store:
         except ValueError:
             raise InputError(f"{self.path} holds a NaN or an infinity; mend it, or {ELSEWHERE}") from None
         before, now = saved["conditions"], self.results["conditions"]
-        # The first release did not record weights behind a link or a hub id.
-        if "weights_elsewhere" not in before and now.get("weights_elsewhere"):
-            before, self.is_verified = before | {"weights_elsewhere": now["weights_elsewhere"]}, not saved["dense"]
+        # The first release saw no weights behind a link or a hub id, and knew the demo's by the time of their install.
+        weights = {key: now.get(key) for key in ("model_files", "weights_elsewhere")}
+        if "method" not in saved and any(before.get(key) != value for key, value in weights.items()):
+            before, self.is_verified = before | weights, not saved["dense"]
         changes = [
             f"{key} was {before.get(key)} and is {now.get(key)}"
             for key in dict.fromkeys([*now, *before])
