@@ -8,7 +8,7 @@ import torch
 from tiny_pipes import run
 from tqdm.auto import tqdm
 
-from integration.harness import Stop, attach, bare_wan, build, make_processor, sparse_result
+from integration.harness import Stop, attach, bare_wan, build, make_processor, needs, sparse_result
 
 pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
 
@@ -209,3 +209,13 @@ def test_early_sparsity_takes_the_place_of_the_first_dense_steps_only():
 
     assert kinds(pipe, kwargs, processor, guidance_scale=1.0, callback_on_step_end=note) == "sssd"
     assert achieved == pytest.approx([0.3, 0.3, 0.4, 0.4], abs=0.04)
+
+
+@needs(0, 37)
+def test_the_resolutions_of_helioss_pyramid_share_one_set_of_dense_steps():
+    base, kwargs = build("helios")
+    pipe = diffusers.HeliosPyramidPipeline(**base.components | {"scheduler": diffusers.HeliosScheduler()})
+    del kwargs["num_inference_steps"]
+    processor = attach(pipe, dense_steps=1, method="pooled")
+    run(pipe, kwargs, pyramid_num_inference_steps_list=[2, 2, 2], guidance_scale=1, height=128, width=128)
+    assert processor.stats().dense_reasons["dense step"] == 2
