@@ -71,5 +71,5 @@ def test_an_impossible_size_is_refused(pipe, options):
 
 
 def test_missing_weights_are_not_looked_for_on_the_hub(tmp_path):
-    with pytest.raises(FileNotFoundError, match="train_demo"):
+    with pytest.raises(FileNotFoundError, match="reinstall sparse-dit"):
         DemoPipeline.load(tmp_path / "absent")
