@@ -31,6 +31,22 @@ def test_logits_beyond_float32s_exponent_are_shifted(offset):
     torch.testing.assert_close(lse, logits.logsumexp(-1).float())
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("sharpness", [1.0, 40.0])
+@pytest.mark.parametrize("chunk_keys", [512, 1536, 1 << 16])
+def test_rows_of_many_spans_and_uneven_lengths_are_exact(chunk_keys, sharpness, causal):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = torch.randn(3, 1, 1, 2500, 16, generator=generator)
+    query *= sharpness
+    mask = torch.rand(1, 1, 20, 40, generator=generator) < torch.linspace(0.1, 1, 20)[:, None] ** 2
+    mask[..., 0] = True
+    output, lse = PortableBackend(chunk_keys).attend(query, key, value, mask, (128, 64), 0.25, causal, return_lse=True)
+    allowed = mask.repeat_interleave(128, 2).repeat_interleave(64, 3)[..., :2500, :2500]
+    logits = (query.double() @ key.double().mT / 4).masked_fill(~(allowed.tril() if causal else allowed), -torch.inf)
+    torch.testing.assert_close(output, (logits.softmax(-1) @ value.double()).float(), atol=2e-6 * sharpness, rtol=0)
+    torch.testing.assert_close(lse, logits.logsumexp(-1).float())
+
+
 @pytest.mark.cuda
 class TestReferenceOnCuda(Contract):
     backend, device = "reference", "cuda"
@@ -46,7 +62,7 @@ class Work(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.exp_.default:
+        if func is torch.ops.aten.exp2_.default:
             self.pairs += result.numel()
         if isinstance(result, torch.Tensor):
             self.largest = max(self.largest, result.numel())
