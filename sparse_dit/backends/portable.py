@@ -1,4 +1,7 @@
-"""The `torch` back end: gather the kept key blocks of a few rows at a time, and attend to them densely."""
+"""The `torch` back end: gather the kept key blocks of a few rows at a time, and attend to them densely.
+
+Float32 on an x86 CPU goes to a fused kernel instead, which gathers nothing.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from sparse_dit.backends import x86
 from sparse_dit.backends.ascend.dense import fused_attention
 from sparse_dit.backends.gathered import FusedKernel, PlainProducts
 from sparse_dit.core.backend import Backend
@@ -26,6 +30,7 @@ class PortableBackend(Backend):
     min_tokens = 4096
 
     def __init__(self, chunk_keys: int | None = None) -> None:
+        """With `chunk_keys` it always gathers, so many keys at once."""
         self.chunk_keys = chunk_keys
 
     def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
@@ -44,13 +49,32 @@ class PortableBackend(Backend):
         return_lse: bool = False,
         width: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
+        if causal:
+            rows, key_blocks = (torch.arange(count, device=mask.device) for count in mask.shape[2:])
+            mask = mask & (key_blocks * block_shape[1] < (rows[:, None] + 1) * block_shape[0])
+        if self.chunk_keys is None and x86.serves(query):
+            from sparse_dit.backends.x86.launch import attend
+
+            output, lse = attend(query, key, value, mask, block_shape, scale, causal)
+        else:
+            output, lse = self._attend_gathered(query, key, value, mask, block_shape, scale, causal, width)
+        return output, lse if return_lse else None
+
+    def _attend_gathered(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        block_shape: BlockShape,
+        scale: float,
+        causal: bool,
+        width: int | None,
+    ) -> tuple[Tensor, Tensor]:
         batch, heads, tokens, head_dim = query.shape
         query_size, key_size = block_shape
         rows, key_blocks = mask.shape[2:]
         device, on_cpu = query.device, query.device.type == "cpu"
-        if causal:
-            row_stops = torch.arange(1, rows + 1, device=device) * query_size
-            mask = mask & (torch.arange(key_blocks, device=device) * key_size < row_stops[:, None])
         counts = mask.sum(-1)
         # Only a CPU reads the counts for free. Elsewhere rows of a known width all take that width, and a bias.
         all_counts = counts.tolist() if on_cpu or width is None else None
@@ -98,7 +122,7 @@ class PortableBackend(Backend):
             row = position // query_size
             empty = empty[:, :, row] | (causal & (position < first_key[:, :, row]))
             output, lse = torch.where(empty[..., None], 0.0, output), torch.where(empty, -torch.inf, lse)
-        return output, lse if return_lse else None
+        return output, lse
 
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None

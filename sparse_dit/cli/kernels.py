@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     folder = args.output or claim_free(Path("outputs/kernels"), Path.mkdir)
     folder.mkdir(parents=True, exist_ok=True)
     record = environment(device)
-    used = ("torch", "triton", "cudnn") if device.type == "cuda" else ("torch", "torch-npu")
+    used = "torch", *{"cuda": ("triton", "cudnn"), "cpu": ("llvmlite",)}.get(device.type, ("torch-npu",))
     versions = ", ".join(f"{name} {record['versions'][name]}" for name in used if record["versions"].get(name))
     name = record["device_name"] + (f" ({record['cpu_threads']} threads)" if device.type == "cpu" else "")
     heading = f"{name}, {versions}, {dtype}, random inputs; ordering averaged over a {sweep.steps}-step run"

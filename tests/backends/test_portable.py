@@ -3,9 +3,8 @@ import torch
 from contract import Contract, random_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparse_dit import block_sparse_attention
 from sparse_dit.backends import load
-from sparse_dit.backends.portable import PortableBackend
+from sparse_dit.backends.portable import CPU_CHUNK_KEYS, PortableBackend
 
 
 class TestReference(Contract):
@@ -19,13 +18,18 @@ class TestTorch(Contract):
 class TestTorchInFloat32(Contract):
     backend, dtype = "torch", torch.float32
 
+    @pytest.fixture(autouse=True)
+    def gathering(self, monkeypatch):
+        monkeypatch.setattr(load("torch"), "chunk_keys", CPU_CHUNK_KEYS)
 
+
+@pytest.mark.parametrize("chunk_keys", [None, CPU_CHUNK_KEYS])
 @pytest.mark.parametrize("offset", [-200.0, -50.0, 0.0, 50.0, 200.0])
-def test_logits_beyond_float32s_exponent_are_shifted(offset):
+def test_logits_beyond_float32s_exponent_are_shifted(offset, chunk_keys):
     query, key, value = torch.randn(3, 1, 2, 700, 16, generator=torch.Generator().manual_seed(0))
     key[..., 0], query[..., 0], query[:, 1, 300:, 0] = 4, 0, offset
     mask = torch.ones(1, 2, 6, 6, dtype=torch.bool)
-    output, lse = block_sparse_attention(query, key, value, mask, backend="torch", return_lse=True)
+    output, lse = PortableBackend(chunk_keys).attend(query, key, value, mask, (128, 128), 0.25, return_lse=True)
     logits = query.double() @ key.double().mT / 4
     torch.testing.assert_close(output, (logits.softmax(-1) @ value.double()).float(), atol=1e-5, rtol=0)
     torch.testing.assert_close(lse, logits.logsumexp(-1).float())
@@ -33,7 +37,7 @@ def test_logits_beyond_float32s_exponent_are_shifted(offset):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("sharpness", [1.0, 40.0])
-@pytest.mark.parametrize("chunk_keys", [512, 1536, 1 << 16])
+@pytest.mark.parametrize("chunk_keys", [None, 512, 1536, 1 << 16])
 def test_rows_of_many_spans_and_uneven_lengths_are_exact(chunk_keys, sharpness, causal):
     generator = torch.Generator().manual_seed(0)
     query, key, value = torch.randn(3, 1, 1, 2500, 16, generator=generator)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import diffusers
@@ -93,3 +94,10 @@ def test_a_first_release_folder_of_the_demo_model_opens_after_a_new_install(tmp_
     Path("out/results.json").write_text(json.dumps(before))
     assert main(command) == 0
     assert json.loads(Path("out/results.json").read_text())["dense"] == before["dense"]
+
+
+def test_the_cpu_kernels_compiler_outdates_no_dense_clip(model, accuracy, monkeypatch):
+    assert accuracy(model) == MADE
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "99" if name == "llvmlite" else installed(name))
+    assert accuracy(model) == REUSED

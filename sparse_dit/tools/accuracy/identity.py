@@ -60,11 +60,12 @@ def config_key(config: SparseConfig) -> str:
 
 
 def machine_conditions(environment: dict[str, Any]) -> dict[str, Any]:
-    """Our own version is left out: it changes no dense clip, and `config_key` covers the sparse ones."""
+    """Our version and llvmlite's are left out: they change no dense clip, and `config_key` covers the sparse ones."""
+    versions = environment["versions"]
     return {
         "device": environment["device_name"],
         "cpu_threads": environment["cpu_threads"] if environment["device"] == "cpu" else None,
-        **{name: version for name, version in environment["versions"].items() if name != "sparse-dit"},
+        **{name: version for name, version in versions.items() if name not in ("sparse-dit", "llvmlite")},
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-_PACKAGES = ("sparse-dit", "diffusers", "transformers", "triton", "torch-npu", "mindiesd", "torch_bsa")
+_PACKAGES = ("sparse-dit", "diffusers", "transformers", "triton", "llvmlite", "torch-npu", "mindiesd", "torch_bsa")
 
 
 def environment(device: torch.device | str) -> dict[str, Any]:

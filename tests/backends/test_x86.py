@@ -1,0 +1,130 @@
+import importlib.util
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from contract import Contract, assert_matches, masked_attention, random_mask
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sparse_dit import block_sparse_attention
+from sparse_dit.backends import load, x86
+from sparse_dit.backends.portable import PortableBackend
+
+CAPABILITY = torch.backends.cpu.get_cpu_capability()
+pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="needs an x86 CPU with AVX2")
+
+
+@pytest.fixture
+def on_avx2(monkeypatch):
+    return lambda: monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+
+
+def inputs(heads=2, tokens=700, head_dim=64):
+    query, key, value = torch.randn(3, 1, heads, tokens, head_dim, generator=torch.Generator().manual_seed(0))
+    return query, key, value, random_mask(1, heads, tokens, tokens)
+
+
+class TestKernel(Contract):
+    backend, dtype = "torch", torch.float32
+
+
+class TestKernelOnAvx2(TestKernel):
+    @pytest.fixture(autouse=True)
+    def narrow_vectors(self, on_avx2):
+        on_avx2()
+
+
+def test_float32_gathers_nothing(monkeypatch):
+    monkeypatch.delattr(PortableBackend, "_attend_gathered")
+    assert_matches(block_sparse_attention(*inputs()), masked_attention(*inputs())[0])
+
+
+def test_without_llvmlite_the_back_end_gathers(monkeypatch):
+    monkeypatch.setattr(x86, "_available", x86._available.__wrapped__)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "sparse_dit.backends.x86.launch", None)
+    assert_matches(block_sparse_attention(*inputs()), masked_attention(*inputs())[0])
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    queries=st.integers(1, 400),
+    keys=st.integers(1, 400),
+    head_dim=st.sampled_from([1, 6, 17]),
+    block_shape=st.sampled_from([(128, 64), (256, 64), (128, 256)]),
+    causal=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_any_lengths_head_size_and_mask(queries, keys, head_dim, block_shape, causal, seed):
+    generator = torch.Generator().manual_seed(seed)
+    query, key, value = (torch.randn(1, 2, tokens, head_dim, generator=generator) for tokens in (queries, keys, keys))
+    blocks = math.ceil(queries / block_shape[0]), math.ceil(keys / block_shape[1])
+    mask = torch.rand(1, 2, *blocks, generator=generator) < 0.6
+    actual = load("torch").attend(query, key, value, mask, block_shape, 0.5, causal, return_lse=True)
+    torch.testing.assert_close(actual, masked_attention(query, key, value, mask, block_shape, 0.5, causal))
+
+
+def test_weights_are_exact_down_to_where_they_vanish():
+    """With two keys, whose logits are 0 and x in base 2, the output is 2^x / (1 + 2^x)."""
+    exponents = torch.cat([torch.linspace(-100, 0, 20_001), torch.tensor([-101.0, -200.0, -1e9, -1e30])])
+    query, key = exponents.view(1, 1, -1, 1), torch.tensor([0.0, 1.0]).view(1, 1, 2, 1)
+    mask = torch.ones(1, 1, math.ceil(len(exponents) / 128), 1, dtype=torch.bool)
+    output = block_sparse_attention(query, key, key, mask, scale=math.log(2)).flatten()
+    torch.testing.assert_close(
+        output[:-4].double(), (exponents[:-4].double() * math.log(2)).sigmoid(), rtol=5e-7, atol=0
+    )
+    assert not output[-4:].any()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("spoiled", range(3), ids=["query", "key", "value"])
+def test_a_number_that_is_not_finite_shows_in_just_the_outputs_that_use_it(spoiled, bad):
+    *tensors, _ = inputs(heads=1, tokens=256)
+    tensors[spoiled][0, 0, 200, 3] = bad
+    output = block_sparse_attention(*tensors, torch.eye(2, dtype=torch.bool)[None, None])
+    expected = masked_attention(*(tensor[:, :, :128] for tensor in tensors), torch.ones(1, 1, 1, 1, dtype=torch.bool))
+    assert_matches(output[:, :, :128], expected[0])
+    query, key, value = (tensor[:, :, 128:] for tensor in tensors)
+    assert torch.equal(output[:, :, 128:].isfinite(), ((query @ key.mT / 8).softmax(-1) @ value).isfinite())
+
+
+def test_threads_chunks_and_vector_widths_change_no_bit(monkeypatch, on_avx2):
+    expected = block_sparse_attention(*inputs(heads=5), return_lse=True)
+    monkeypatch.setattr("sparse_dit.backends.x86.launch.CHUNK_TOKENS", 1400)
+    on_avx2()
+    for threads in (1, 3, 64):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
+        assert all(map(torch.equal, block_sparse_attention(*inputs(heads=5), return_lse=True), expected))
+
+
+GUARDED = """
+import ctypes, mmap, threading, torch
+from sparse_dit import block_sparse_attention
+
+def before_a_closed_page(tokens):
+    size = tokens * 64 * 4
+    stop = -size // mmap.PAGESIZE * -mmap.PAGESIZE
+    memory = mmap.mmap(-1, stop + mmap.PAGESIZE)
+    tensor = torch.frombuffer(memory, dtype=torch.float32, offset=stop - size, count=size // 4)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(tensor.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return tensor.fill_(1).view(1, 1, tokens, 64)
+
+def serve(tokens):
+    x = before_a_closed_page(tokens)
+    blocks = -(-tokens // 128)
+    print(round(block_sparse_attention(x, x, x, torch.ones(1, 1, blocks, blocks, dtype=torch.bool)).mean().item(), 3))
+
+torch.set_num_threads(2)
+for tokens in (1, 130, 256):
+    serve(tokens)
+threading.Thread(target=lambda: (threading.main_thread().join(), serve(300))).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="closes a page with mprotect")
+def test_it_reads_nothing_past_its_inputs_and_serves_after_the_main_thread_ends():
+    result = subprocess.run([sys.executable, "-c", GUARDED], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["1.0"] * 4, result.stderr
