@@ -15,6 +15,7 @@ from sparse_dit.backends.gathered import FusedKernel, PlainProducts
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.blocks import split_blocks, to_sabi
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.stages import Stages
 
 # Keys gathered at once, and on a CPU per thread. A CPU wants them in its cache; an accelerator wants few launches.
 CPU_CHUNK_KEYS = 2048
@@ -52,7 +53,7 @@ class PortableBackend(Backend):
         if causal:
             rows, key_blocks = (torch.arange(count, device=mask.device) for count in mask.shape[2:])
             mask = mask & (key_blocks * block_shape[1] < (rows[:, None] + 1) * block_shape[0])
-        if self.chunk_keys is None and x86.serves(query):
+        if self._on_x86_kernel(query):
             from sparse_dit.backends.x86.launch import attend
 
             output, lse = attend(query, key, value, mask, block_shape, scale, causal)
@@ -127,6 +128,16 @@ class PortableBackend(Backend):
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None
         return super().dense(query, key, value, scale) if output is None else output
+
+    def stages(self, query: Tensor) -> Stages:
+        if not self._on_x86_kernel(query):
+            return Stages()
+        from sparse_dit.backends.x86.stages import X86Stages
+
+        return X86Stages()
+
+    def _on_x86_kernel(self, query: Tensor) -> bool:
+        return self.chunk_keys is None and x86.serves(query)
 
     def _chunk_keys(self, on_cpu: bool) -> int:
         return self.chunk_keys or (CPU_CHUNK_KEYS if on_cpu else DEVICE_CHUNK_KEYS)

@@ -9,9 +9,10 @@ from contract import Contract, assert_matches, masked_attention, random_mask
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparse_dit import block_sparse_attention
+from sparse_dit import block_sparse_attention, sparse_attention
 from sparse_dit.backends import load, x86
-from sparse_dit.backends.portable import PortableBackend
+from sparse_dit.backends.portable import CPU_CHUNK_KEYS, PortableBackend
+from sparse_dit.core.compensation import ABSENT, StandIns, attend_stand_ins
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="needs an x86 CPU with AVX2")
@@ -98,6 +99,25 @@ def test_threads_chunks_and_vector_widths_change_no_bit(monkeypatch, on_avx2):
     for threads in (1, 3, 64):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)
         assert all(map(torch.equal, block_sparse_attention(*inputs(heads=5), return_lse=True), expected))
+
+
+@pytest.mark.parametrize(("row_size", "groups"), [(128, 1), (128, 150), (256, 64)])
+def test_stand_ins_match_their_definition(row_size, groups):
+    query, key, value, _ = (tensor[0] for tensor in inputs())
+    bias = torch.randn(2, math.ceil(700 / row_size), groups, generator=torch.Generator().manual_seed(1)) * 3
+    bias[bias < -1], bias[0, 1], bias[1, 0, :64] = ABSENT, ABSENT, ABSENT
+    stand_ins = StandIns(key[:, :groups], value[:, :groups], bias, torch.zeros(2, 64, 64), row_size)
+    actual = load("torch").stages(query).attend_stand_ins(query, stand_ins, 0.2)
+    torch.testing.assert_close(actual, attend_stand_ins(query, stand_ins, 0.2))
+
+
+@pytest.mark.parametrize("settings", [{}, {"block_shape": "256x128"}, {"dense_frame_rows": True}], ids=str)
+def test_a_whole_call_with_text_and_padding_matches_the_plain_stages(monkeypatch, settings):
+    query, key, value = torch.randn(3, 2, 2, 3200, 32, generator=torch.Generator().manual_seed(0))
+    options = {"video_start": 77, "lengths": [3200, 3100], "min_tokens": 0, "sparsity": 0.4, **settings}
+    actual = sparse_attention(query, key, value, (12, 10, 25), **options)
+    monkeypatch.setattr(load("torch"), "chunk_keys", CPU_CHUNK_KEYS)
+    torch.testing.assert_close(actual, sparse_attention(query, key, value, (12, 10, 25), **options))
 
 
 GUARDED = """

@@ -41,10 +41,10 @@ def scratch_floats(head_dim: int) -> int:
 
 
 @functools.cache
-def compiled(instruction_set: str, head_dim: int, causal: bool) -> Callable[..., None]:
+def compiled(instruction_set: str, head_dim: int, causal: bool, biased: bool) -> Callable[..., None]:
     """The kernel, which every thread calls. `_Kernel` gives its arguments."""
     instructions = INSTRUCTION_SETS[instruction_set]
-    kernel = _Kernel(instructions, head_dim, causal)
+    kernel = _Kernel(instructions, head_dim, causal, biased)
     kernel.attend_rows()
     return kernel.program.compile(instructions.features)
 
@@ -59,10 +59,10 @@ class _Panel(NamedTuple):
 
 
 class _Kernel:
-    def __init__(self, instructions: InstructionSet, head_dim: int, causal: bool) -> None:
-        self.head_dim, self.causal, self.vectors = head_dim, causal, instructions.panel_vectors
+    def __init__(self, instructions: InstructionSet, head_dim: int, causal: bool, biased: bool) -> None:
+        self.head_dim, self.causal, self.biased, self.vectors = head_dim, causal, biased, instructions.panel_vectors
         self.panel_queries = self.vectors * instructions.lanes
-        self.program = Program([FLOATS] * 7 + [INDICES] * 4 + [INDEX] * 3 + [FLOAT], instructions.lanes)
+        self.program = Program([FLOATS] * 8 + [INDICES] * 4 + [INDEX] * 3 + [FLOAT], instructions.lanes)
         (
             self.scratch,
             # Contiguous [tokens, head_dim].
@@ -73,6 +73,8 @@ class _Kernel:
             # [queries]: the largest logit, in base 2, and the sum of the weights relative to it.
             self.row_max,
             self.row_sum,
+            # [rows, keys], in base 2: added to the logits, if `biased`.
+            self.bias,
             # Zero at first, and shared by the threads.
             self.counter,
             # The rows in the order to take them. Row r keeps the tiles `tiles[starts[r] : starts[r + 1]]`.
@@ -96,7 +98,7 @@ class _Kernel:
             self._for_panels(first_query, queries, self._start)
             with program.loop(count) as place:
                 first_key, next_key = (tiles[at] * TILE_KEYS for at in (place, program.minimum(place + 1, count - 1)))
-                self._for_panels(first_query, queries, functools.partial(self._attend_tile, first_key, next_key))
+                self._for_panels(first_query, queries, functools.partial(self._attend_tile, row, first_key, next_key))
             self._for_panels(first_query, queries, self._finish)
 
     def _for_panels(self, first_query: Value, queries: Value, body: Callable[[_Panel, Value], None]) -> None:
@@ -108,12 +110,15 @@ class _Kernel:
     def _start(self, panel: _Panel, first_query: Value) -> None:
         """Lanes past the last query repeat it."""
         program = self.program
-        with program.loop(self.panel_queries) as lane:
-            query = self.query + program.minimum(first_query + lane, self.queries - 1) * self.head_dim
-            panel.row_max[lane], panel.row_sum[lane] = LOWEST, 0.0
+        query, output, row_max, row_sum = map(program.vectors, panel)
+        with program.loop(self.vectors) as place:
+            row_max[place], row_sum[place] = LOWEST, 0.0
+            first = first_query + place * program.lanes
+            tokens = [program.minimum(first + lane, self.queries - 1) for lane in range(program.lanes)]
             with program.loop(self.head_dim) as channel:
-                place = channel * self.panel_queries + lane
-                panel.query[place], panel.output[place] = query[channel] * self.scale, 0.0
+                floats = program.vector([self.query[token * self.head_dim + channel] for token in tokens])
+                at = channel * self.vectors + place
+                query[at], output[at] = floats * program.splat(self.scale), 0.0
 
     def _finish(self, panel: _Panel, first_query: Value) -> None:
         program = self.program
@@ -125,7 +130,7 @@ class _Kernel:
             with program.loop(self.head_dim) as channel:
                 output[channel] = panel.output[channel * self.panel_queries + lane] * factor
 
-    def _attend_tile(self, first_key: Value, next_key: Value, panel: _Panel, first_query: Value) -> None:
+    def _attend_tile(self, row: Value, first_key: Value, next_key: Value, panel: _Panel, first_query: Value) -> None:
         program, head_dim = self.program, self.head_dim
         keys = program.minimum(self.keys - first_key, TILE_KEYS)
         key, value = self.key + first_key * head_dim, self.value + first_key * head_dim
@@ -146,6 +151,8 @@ class _Kernel:
                 output[at] = program.fma(output[at], decay[place % self.vectors], total)
 
         self._for_strips(TILE_KEYS, find_logits)
+        if self.biased:
+            self._add_bias(self.bias + row * self.keys + first_key, keys)
         if self.causal:
             self._hide_future(first_key - first_query, keys)
         decay = self._softmax(panel, keys)
@@ -173,6 +180,12 @@ class _Kernel:
             return [program.fma(factor, vector, total) for (factor, vector), total in zip(terms, sums, strict=True)]
 
         return program.fold(depth, [program.splat(0.0)] * (len(lines) * self.vectors), accumulate)
+
+    def _add_bias(self, bias: Value, keys: Value) -> None:
+        program = self.program
+        with program.loop(keys) as key:
+            for place, logit in enumerate(self._line(self.scratch, key)):
+                program.vectors(self.scratch)[key * self.vectors + place] = logit + program.splat(bias[key])
 
     def _hide_future(self, lead: Value, keys: Value) -> None:
         """`lead` is how far the tile's first key lies after the panel's first query."""

@@ -17,20 +17,29 @@ CHUNK_TOKENS = 1 << 18
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, block_shape: BlockShape, scale: float, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    block_shape: BlockShape,
+    scale: float,
+    causal: bool = False,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `Operator.attend`, for float32 on a CPU."""
+    """As `Operator.attend`, for float32 on a CPU. A `bias` is float32 [batch, heads, query_blocks, keys]."""
     batch, heads, queries, head_dim = query.shape
     keys, group = key.shape[2], heads // key.shape[1]
-    kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal)
+    kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal, bias is not None)
     output, (row_max, row_sum) = query.new_empty(query.shape), query.new_empty(2, batch, heads, queries)
     rows, tiles = count_blocks(queries, ROW_QUERIES), count_blocks(keys, TILE_KEYS)
+    rows_per_block = block_shape[0] // ROW_QUERIES
 
     def tensors_of(sample: int, head: int) -> list[Tensor]:
         inputs = query[sample, head], key[sample, head // group], value[sample, head // group]
         results = output[sample, head], row_max[sample, head], row_sum[sample, head]
-        kept = stretch(stretch(mask[sample, head], block_shape[0] // ROW_QUERIES, 0), block_shape[1] // TILE_KEYS)
-        return [tensor.contiguous() for tensor in (*inputs, *results, *_work_lists(kept[:rows, :tiles]))]
+        kept = stretch(stretch(mask[sample, head], rows_per_block, 0), block_shape[1] // TILE_KEYS)
+        row_bias = query.new_empty(0) if bias is None else stretch(bias[sample, head] / math.log(2), rows_per_block, 0)
+        return [tensor.contiguous() for tensor in (*inputs, *results, row_bias, *_work_lists(kept[:rows, :tiles]))]
 
     every_head, step = list(itertools.product(range(batch), range(heads))), max(CHUNK_TOKENS // max(queries, keys), 1)
     for start in range(0, len(every_head), step):

@@ -149,12 +149,17 @@ class Program:
         """The same memory as vectors. It must be aligned to one."""
         return self._value(self._builder.bitcast(floats.raw, self._vector.as_pointer()))
 
+    def vector(self, floats: Sequence[Value]) -> Value:
+        vector = self._vector(ir.Undefined)
+        for lane, number in enumerate(floats):
+            vector = self._builder.insert_element(vector, number.raw, INT32(lane))
+        return self._value(vector)
+
     def splat(self, number: Value | float) -> Value:
         """A vector with the float in every lane."""
         if not isinstance(number, Value):
             return self._value(_raw(number, self._vector))
-        first = self._builder.insert_element(self._vector(ir.Undefined), number.raw, INT32(0))
-        return self._value(self._builder.shuffle_vector(first, first, ir.VectorType(INT32, self.lanes)(None)))
+        return self.vector([number] * self.lanes)
 
     def fma(self, first: Value, second: Value, addend: Value) -> Value:
         return self._call(f"llvm.fma.v{self.lanes}f32", self._vector, first.raw, second.raw, addend.raw)
