@@ -35,8 +35,11 @@ class PortableBackend(Backend):
         self.chunk_keys = chunk_keys
 
     def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
-        # Measured on a CPU, where a first order takes as long as dense attention over some 5,000 tokens.
-        return self.min_tokens + 5120 // ordered_calls if ordered_calls else self.min_tokens
+        """Fitted to float32 on a CPU. A first order costs nearly as much on a small head, where it saves less."""
+        if not ordered_calls:
+            return self.min_tokens
+        single_call = int(10_240 * (128 / query.shape[-1]) ** 0.5)
+        return max(self.min_tokens + 5120 // ordered_calls, single_call // ordered_calls)
 
     def attend(
         self,

@@ -3,6 +3,7 @@ import torch
 from contract import Contract, random_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sparse_dit import sparse_attention
 from sparse_dit.backends import load
 from sparse_dit.backends.portable import CPU_CHUNK_KEYS, PortableBackend
 
@@ -49,6 +50,14 @@ def test_rows_of_many_spans_and_uneven_lengths_are_exact(chunk_keys, sharpness, 
     logits = (query.double() @ key.double().mT / 4).masked_fill(~(allowed.tril() if causal else allowed), -torch.inf)
     torch.testing.assert_close(output, (logits.softmax(-1) @ value.double()).float(), atol=2e-6 * sharpness, rtol=0)
     torch.testing.assert_close(lse, logits.logsumexp(-1).float())
+
+
+@pytest.mark.parametrize(("head_dim", "tokens"), [(128, 9216), (64, 12_288), (32, 16_384)])
+def test_a_single_call_that_would_be_slower_than_dense_runs_dense_and_says_so(head_dim, tokens):
+    query = torch.randn(1, 1, tokens, head_dim)
+    with pytest.warns(UserWarning, match=f"{tokens} tokens run dense"):
+        output = sparse_attention(query, query, query)
+    assert torch.equal(output, torch.nn.functional.scaled_dot_product_attention(query, query, query))
 
 
 @pytest.mark.cuda
