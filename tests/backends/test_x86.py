@@ -101,14 +101,15 @@ def test_threads_chunks_and_vector_widths_change_no_bit(monkeypatch, on_avx2):
         assert all(map(torch.equal, block_sparse_attention(*inputs(heads=5), return_lse=True), expected))
 
 
+@pytest.mark.parametrize("bias_type", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("row_size", "groups"), [(128, 1), (128, 150), (256, 64)])
-def test_stand_ins_match_their_definition(row_size, groups):
+def test_stand_ins_match_their_definition(row_size, groups, bias_type):
     query, key, value, _ = (tensor[0] for tensor in inputs())
     bias = torch.randn(2, math.ceil(700 / row_size), groups, generator=torch.Generator().manual_seed(1)) * 3
     bias[bias < -1], bias[0, 1], bias[1, 0, :64] = ABSENT, ABSENT, ABSENT
-    stand_ins = StandIns(key[:, :groups], value[:, :groups], bias, torch.zeros(2, 64, 64), row_size)
+    stand_ins = StandIns(key[:, :groups], value[:, :groups], bias.to(bias_type), torch.zeros(2, 64, 64), row_size)
     actual = load("torch").stages(query).attend_stand_ins(query, stand_ins, 0.2)
-    torch.testing.assert_close(actual, attend_stand_ins(query, stand_ins, 0.2))
+    torch.testing.assert_close(actual, attend_stand_ins(query, stand_ins._replace(bias=stand_ins.bias.float()), 0.2))
 
 
 @pytest.mark.parametrize("settings", [{}, {"block_shape": "256x128"}, {"dense_frame_rows": True}], ids=str)

@@ -26,7 +26,7 @@ def attend(
     causal: bool = False,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `Operator.attend`, for float32 on a CPU. A `bias` is float32 [batch, heads, query_blocks, keys]."""
+    """As `Operator.attend`, for float32 on a CPU. A `bias` is [batch, heads, query_blocks, keys]."""
     batch, heads, queries, head_dim = query.shape
     keys, group = key.shape[2], heads // key.shape[1]
     kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal, bias is not None)
@@ -38,8 +38,9 @@ def attend(
         inputs = query[sample, head], key[sample, head // group], value[sample, head // group]
         results = output[sample, head], row_max[sample, head], row_sum[sample, head]
         kept = stretch(stretch(mask[sample, head], rows_per_block, 0), block_shape[1] // TILE_KEYS)
-        row_bias = query.new_empty(0) if bias is None else stretch(bias[sample, head] / math.log(2), rows_per_block, 0)
-        return [tensor.contiguous() for tensor in (*inputs, *results, row_bias, *_work_lists(kept[:rows, :tiles]))]
+        row_bias = query.new_empty(0) if bias is None else stretch(bias[sample, head].float(), rows_per_block, 0)
+        work = _work_lists(kept[:rows, :tiles])
+        return [tensor.contiguous() for tensor in (*inputs, *results, row_bias / math.log(2), *work)]
 
     every_head, step = list(itertools.product(range(batch), range(heads))), max(CHUNK_TOKENS // max(queries, keys), 1)
     for start in range(0, len(every_head), step):
