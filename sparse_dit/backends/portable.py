@@ -134,7 +134,7 @@ class PortableBackend(Backend):
 
     def stages(self, query: Tensor) -> Stages:
         if not self._on_x86_kernel(query):
-            return Stages()
+            return super().stages(query)
         from sparse_dit.backends.x86.stages import X86Stages
 
         return X86Stages()

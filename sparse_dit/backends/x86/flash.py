@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from sparse_dit.backends.x86 import INSTRUCTION_SETS, InstructionSet
 from sparse_dit.backends.x86.program import FLOAT, FLOATS, INDEX, INDICES, Program, Value
 
 ROW_QUERIES = 128
@@ -22,17 +23,6 @@ LEAST_EXPONENT = -100
 """A weight below 2 to this power is zero, since a CPU is very slow on subnormal numbers."""
 LOWEST = -3e38
 """A query's largest logit before it has seen a key. Finite, so that a tile that is hidden from it gives no NaN."""
-
-
-class InstructionSet(NamedTuple):
-    features: str
-    lanes: int
-    panel_vectors: int
-    """A panel is the queries of this many vectors: as many as leave registers for a strip's sums."""
-
-
-INSTRUCTION_SETS = {"AVX512": InstructionSet("+avx512f", 16, 4), "AVX2": InstructionSet("+avx2,+fma", 8, 2)}
-"""By torch's names for them."""
 
 
 def scratch_floats(head_dim: int) -> int:
@@ -94,18 +84,19 @@ class _Kernel:
             row = self.order[turn]
             first_query, tiles = row * ROW_QUERIES, self.tiles + self.starts[row]
             count = self.starts[row + 1] - self.starts[row]
-            queries = program.minimum(self.queries - first_query, ROW_QUERIES)
-            self._for_panels(first_query, queries, self._start)
+            self._for_panels(first_query, self._start)
             with program.loop(count) as place:
                 first_key, next_key = (tiles[at] * TILE_KEYS for at in (place, program.minimum(place + 1, count - 1)))
-                self._for_panels(first_query, queries, functools.partial(self._attend_tile, row, first_key, next_key))
-            self._for_panels(first_query, queries, self._finish)
+                self._for_panels(first_query, functools.partial(self._attend_tile, row, first_key, next_key))
+            self._for_panels(first_query, self._finish)
 
-    def _for_panels(self, first_query: Value, queries: Value, body: Callable[[_Panel, Value], None]) -> None:
+    def _for_panels(self, first_query: Value, body: Callable[[_Panel, Value], None]) -> None:
         size, width = self.head_dim * self.panel_queries, self.panel_queries
-        with self.program.loop(ROW_QUERIES // width) as number, self.program.when(number * width < queries):
+        with self.program.loop(ROW_QUERIES // width) as number:
+            first = first_query + number * width
             state = self.scratch + TILE_KEYS * width + number * (2 * size + 2 * width)
-            body(_Panel(state, state + size, state + 2 * size, state + 2 * size + width), first_query + number * width)
+            with self.program.when(first < self.queries):
+                body(_Panel(state, state + size, state + 2 * size, state + 2 * size + width), first)
 
     def _start(self, panel: _Panel, first_query: Value) -> None:
         """Lanes past the last query repeat it."""

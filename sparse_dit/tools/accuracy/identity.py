@@ -60,7 +60,10 @@ def config_key(config: SparseConfig) -> str:
 
 
 def machine_conditions(environment: dict[str, Any]) -> dict[str, Any]:
-    """Our version and llvmlite's are left out: they change no dense clip, and `config_key` covers the sparse ones."""
+    """Our own version is left out: it changes no dense clip, and `config_key` covers the sparse ones.
+
+    So is llvmlite's, which changes no clip at all.
+    """
     versions = environment["versions"]
     return {
         "device": environment["device_name"],
