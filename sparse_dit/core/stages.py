@@ -4,6 +4,7 @@ from torch import Tensor
 
 from sparse_dit.core import compensation, runs, scoring
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
+from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Groups, StandIns
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
@@ -52,14 +53,21 @@ class Stages:
         kept = from_bits(selection.bits, key.mean.shape[1]).contiguous()
         rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
         stand_ins = compensation.summarise(rows, count, key, value, kept, selection.trust, call.scale)
-        skipped, skipped_lse = self.attend_stand_ins(rows.flatten(1, 2), stand_ins, call.scale)
-        skipped = compensation.add_first_order(skipped, rows.flatten(1, 2), stand_ins.slope)
-        exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)
+        self.attend_free_rows(call, order, rows.flatten(1, 2), key.tokens, value.tokens, kept, stand_ins)
         for span in budget.dense_queries:
             queries = take(call.query, query_index[:, span])
             dense = call.backend.dense(queries[None], key.tokens[None], value.tokens[None], call.scale)
             # Pinned tokens keep their places in every order.
             unpack(dense[0], span.start, call.query_layout, call.output)
+
+    def attend_free_rows(
+        self, call: Call, order: Order, query: Tensor, key: Tensor, value: Tensor, kept: Tensor, stand_ins: StandIns
+    ) -> None:
+        """Write the free rows of `call.output`. `query` holds them in order, with zeros to fill the last."""
+        count = call.budget.free_queries.stop - call.budget.free_queries.start
+        skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
+        skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
+        exact, exact_lse = self.attend_kept(call, query[:, :count], key, value, kept)
         self.merge_and_scatter(call, order, exact, exact_lse, skipped[:, :count], skipped_lse[:, :count])
 
     def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
@@ -71,9 +79,8 @@ class Stages:
     def attend_kept(self, call: Call, query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
         """The output and log-sum-exp of the free rows over the keys that they keep, pins included."""
         budget, unit = call.budget, call.budget.unit
-        pins = budget.free_keys.start // unit, count_blocks(budget.key_tokens - budget.free_keys.stop, unit)
-        mask = with_pins(kept[..., :: unit // GROUP_SIZE], *pins)
-        width = None if budget.shared else sum(pins) + budget.keep * budget.block_shape[1] // unit
+        mask = kept_units(kept, budget)
+        width = None if budget.shared else sum(_pinned_units(budget)) + budget.keep * budget.block_shape[1] // unit
         output, lse = call.backend.attend_selected(
             query[None], key[None], value[None], mask[None], (budget.block_shape[0], unit), call.scale, True, width
         )
@@ -86,6 +93,15 @@ class Stages:
         """Write the free rows of `call.output`, each token to its place in the model's sequence."""
         free, merged = call.budget.free_queries, compensation.merge(exact, exact_lse, skipped, skipped_lse)
         unpack(take(merged, invert(order.query[:, free])), free.start, call.query_layout, call.output)
+
+
+def kept_units(kept: Tensor, budget: Budget) -> Tensor:
+    """The free rows' mask over all the units of keys, pins included, from their mask over the free groups."""
+    return with_pins(kept[..., :: budget.unit // GROUP_SIZE], *_pinned_units(budget))
+
+
+def _pinned_units(budget: Budget) -> tuple[int, int]:
+    return budget.free_keys.start // budget.unit, count_blocks(budget.key_tokens - budget.free_keys.stop, budget.unit)
 
 
 def select_pooled(query: Tensor, key: Tensor, call: Call) -> Tensor:

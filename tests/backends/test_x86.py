@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sparse_dit import block_sparse_attention, sparse_attention
 from sparse_dit.backends import load, x86
 from sparse_dit.backends.portable import CPU_CHUNK_KEYS, PortableBackend
-from sparse_dit.core.compensation import ABSENT, StandIns, attend_stand_ins
+from sparse_dit.core.compensation import ABSENT, StandIns, add_first_order, attend_stand_ins, merge
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 pytestmark = pytest.mark.skipif(CAPABILITY not in ("AVX2", "AVX512"), reason="needs an x86 CPU with AVX2")
@@ -103,13 +103,22 @@ def test_threads_chunks_and_vector_widths_change_no_bit(monkeypatch, on_avx2):
 
 @pytest.mark.parametrize("bias_type", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("row_size", "groups"), [(128, 1), (128, 150), (256, 64)])
-def test_stand_ins_match_their_definition(row_size, groups, bias_type):
+@pytest.mark.parametrize("scale", [0.2, 0.0, -0.1])
+def test_stand_ins_match_their_definition(row_size, groups, bias_type, scale):
+    from sparse_dit.backends.x86.launch import attend
+
     query, key, value, _ = (tensor[0] for tensor in inputs())
     bias = torch.randn(2, math.ceil(700 / row_size), groups, generator=torch.Generator().manual_seed(1)) * 3
     bias[bias < -1], bias[0, 1], bias[1, 0, :64] = ABSENT, ABSENT, ABSENT
-    stand_ins = StandIns(key[:, :groups], value[:, :groups], bias.to(bias_type), torch.zeros(2, 64, 64), row_size)
-    actual = load("torch").stages(query).attend_stand_ins(query, stand_ins, 0.2)
-    torch.testing.assert_close(actual, attend_stand_ins(query, stand_ins._replace(bias=stand_ins.bias.float()), 0.2))
+    slope = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(2)) * scale / 8
+    stand_ins = StandIns(value[:, :groups], key[:, :groups], bias.to(bias_type), slope, row_size)
+    kept = query[None], key[None], value[None], random_mask(1, 2, 700, 700, (row_size, 64)), (row_size, 64), scale
+    actual = attend(*kept, stand_ins=stand_ins)
+
+    exact, exact_lse = masked_attention(*kept)
+    skipped, skipped_lse = attend_stand_ins(query, stand_ins._replace(bias=stand_ins.bias.float()), scale)
+    expected = merge(exact, exact_lse, add_first_order(skipped, query, slope)[None], skipped_lse[None])
+    torch.testing.assert_close(actual, (expected, exact_lse.logaddexp(skipped_lse)))
 
 
 @pytest.mark.parametrize("settings", [{}, {"block_shape": "256x128"}, {"dense_frame_rows": True}], ids=str)

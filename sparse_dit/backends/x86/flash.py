@@ -31,10 +31,10 @@ def scratch_floats(head_dim: int) -> int:
 
 
 @functools.cache
-def compiled(instruction_set: str, head_dim: int, causal: bool, biased: bool) -> Callable[..., None]:
+def compiled(instruction_set: str, head_dim: int, causal: bool, stand_ins: bool) -> Callable[..., None]:
     """The kernel, which every thread calls. `_Kernel` gives its arguments."""
     instructions = INSTRUCTION_SETS[instruction_set]
-    kernel = _Kernel(instructions, head_dim, causal, biased)
+    kernel = _Kernel(instructions, head_dim, causal, stand_ins)
     kernel.attend_rows()
     return kernel.program.compile(instructions.features)
 
@@ -48,11 +48,20 @@ class _Panel(NamedTuple):
     row_sum: Value
 
 
+class _Tile(NamedTuple):
+    """Where a tile's keys and values start, and how many there are."""
+
+    key: Value
+    value: Value
+    keys: Value
+
+
 class _Kernel:
-    def __init__(self, instructions: InstructionSet, head_dim: int, causal: bool, biased: bool) -> None:
-        self.head_dim, self.causal, self.biased, self.vectors = head_dim, causal, biased, instructions.panel_vectors
+    def __init__(self, instructions: InstructionSet, head_dim: int, causal: bool, stand_ins: bool) -> None:
+        self.head_dim, self.causal, self.stand_ins = head_dim, causal, stand_ins
+        self.vectors = instructions.panel_vectors
         self.panel_queries = self.vectors * instructions.lanes
-        self.program = Program([FLOATS] * 8 + [INDICES] * 4 + [INDEX] * 3 + [FLOAT], instructions.lanes)
+        self.program = Program([FLOATS] * 11 + [INDICES] * 4 + [INDEX] * 4 + [FLOAT], instructions.lanes)
         (
             self.scratch,
             # Contiguous [tokens, head_dim].
@@ -63,8 +72,11 @@ class _Kernel:
             # [queries]: the largest logit, in base 2, and the sum of the weights relative to it.
             self.row_max,
             self.row_sum,
-            # [rows, keys], in base 2: added to the logits, if `biased`.
+            # Read only with `stand_ins`, as in `StandIns`. The bias is in base 2, and the slope takes a scaled query.
+            self.mean_key,
+            self.mean_value,
             self.bias,
+            self.slope,
             # Zero at first, and shared by the threads.
             self.counter,
             # The rows in the order to take them. Row r keeps the tiles `tiles[starts[r] : starts[r + 1]]`.
@@ -74,6 +86,7 @@ class _Kernel:
             self.rows,
             self.queries,
             self.keys,
+            self.groups,
             # Of the logits, in base 2.
             self.scale,
         ) = self.program.arguments
@@ -85,10 +98,26 @@ class _Kernel:
             first_query, tiles = row * ROW_QUERIES, self.tiles + self.starts[row]
             count = self.starts[row + 1] - self.starts[row]
             self._for_panels(first_query, self._start)
+            if self.stand_ins:
+                self._attend_stand_ins(row, first_query)
             with program.loop(count) as place:
                 first_key, next_key = (tiles[at] * TILE_KEYS for at in (place, program.minimum(place + 1, count - 1)))
-                self._for_panels(first_query, functools.partial(self._attend_tile, row, first_key, next_key))
+                tile, following = (self._tile(self.key, self.value, self.keys, at) for at in (first_key, next_key))
+                attend = functools.partial(self._attend_tile, tile, following, None, first_key if self.causal else None)
+                self._for_panels(first_query, attend)
             self._for_panels(first_query, self._finish)
+
+    def _attend_stand_ins(self, row: Value, first_query: Value) -> None:
+        """They go first, while a query's sum of weights is theirs alone: that is the weight of the slope's term."""
+        with self.program.loop((self.groups + (TILE_KEYS - 1)) // TILE_KEYS) as number:
+            first = number * TILE_KEYS
+            tile, bias = self._tile(self.mean_key, self.mean_value, self.groups, first), self.bias + row * self.groups
+            self._for_panels(first_query, functools.partial(self._attend_tile, tile, tile, bias + first, None))
+        self._for_panels(first_query, self._add_first_order)
+
+    def _tile(self, key: Value, value: Value, keys: Value, first: Value) -> _Tile:
+        offset = first * self.head_dim
+        return _Tile(key + offset, value + offset, self.program.minimum(keys - first, TILE_KEYS))
 
     def _for_panels(self, first_query: Value, body: Callable[[_Panel, Value], None]) -> None:
         size, width = self.head_dim * self.panel_queries, self.panel_queries
@@ -121,33 +150,52 @@ class _Kernel:
             with program.loop(self.head_dim) as channel:
                 output[channel] = panel.output[channel * self.panel_queries + lane] * factor
 
-    def _attend_tile(self, row: Value, first_key: Value, next_key: Value, panel: _Panel, first_query: Value) -> None:
-        program, head_dim = self.program, self.head_dim
-        keys = program.minimum(self.keys - first_key, TILE_KEYS)
-        key, value = self.key + first_key * head_dim, self.value + first_key * head_dim
+    def _attend_tile(
+        self,
+        tile: _Tile,
+        following: _Tile,
+        bias: Value | None,
+        first_key: Value | None,
+        panel: _Panel,
+        first_query: Value,
+    ) -> None:
+        """`first_key`, the tile's place in the sequence, is given under a causal mask."""
+        program, head_dim, (key, value, keys) = self.program, self.head_dim, tile
         logits, output = program.vectors(self.scratch), program.vectors(panel.output)
 
         def find_logits(first: Value, count: int) -> None:
             # Lines past the last key repeat it, and are never read.
             lines = [key + program.minimum(first + line, keys - 1) * head_dim for line in range(count)]
-            sums = self._products(lines, 1, panel.query, head_dim, self.key + (next_key + first) * head_dim)
+            sums = self._products(lines, 1, panel.query, head_dim, following.key + first * head_dim)
             for place, total in enumerate(sums):
                 logits[first * self.vectors + place] = total
 
         def add_values(first: Value, count: int) -> None:
             lines = [value + first + line for line in range(count)]
-            ahead = self.value + next_key * head_dim + first * TILE_KEYS
+            ahead = following.value + first * TILE_KEYS
             for place, total in enumerate(self._products(lines, head_dim, self.scratch, keys, ahead)):
                 at = first * self.vectors + place
                 output[at] = program.fma(output[at], decay[place % self.vectors], total)
 
         self._for_strips(TILE_KEYS, find_logits)
-        if self.biased:
-            self._add_bias(self.bias + row * self.keys + first_key, keys)
-        if self.causal:
+        if bias is not None:
+            self._add_bias(bias, keys)
+        if first_key is not None:
             self._hide_future(first_key - first_query, keys)
         decay = self._softmax(panel, keys)
         self._for_strips(head_dim, add_values)
+
+    def _add_first_order(self, panel: _Panel, _: Value) -> None:
+        program, head_dim = self.program, self.head_dim
+        output, row_sum = program.vectors(panel.output), program.vectors(panel.row_sum)
+
+        def add_strip(first: Value, count: int) -> None:
+            lines = [self.slope + first + line for line in range(count)]
+            for place, total in enumerate(self._products(lines, head_dim, panel.query, head_dim, self.slope)):
+                at = first * self.vectors + place
+                output[at] = program.fma(total, row_sum[place % self.vectors], output[at])
+
+        self._for_strips(head_dim, add_strip)
 
     def _for_strips(self, lines: int, body: Callable[[Value, int], None]) -> None:
         whole, rest = divmod(lines, STRIP)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparse_dit.backends.x86.flash import ROW_QUERIES, TILE_KEYS, compiled, scratch_floats
 from sparse_dit.core.blocks import count_blocks, stretch
+from sparse_dit.core.compensation import StandIns
 from sparse_dit.core.operator import BlockShape
 
 CHUNK_TOKENS = 1 << 18
@@ -24,30 +25,35 @@ def attend(
     block_shape: BlockShape,
     scale: float,
     causal: bool = False,
-    bias: Tensor | None = None,
+    stand_ins: StandIns | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `Operator.attend`, for float32 on a CPU. A `bias` is [batch, heads, query_blocks, keys]."""
+    """As `Operator.attend`, for float32 on a CPU. `stand_ins`, of a single sample, join in the softmax."""
     batch, heads, queries, head_dim = query.shape
     keys, group = key.shape[2], heads // key.shape[1]
-    kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal, bias is not None)
+    kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal, stand_ins is not None)
     output, (row_max, row_sum) = query.new_empty(query.shape), query.new_empty(2, batch, heads, queries)
     rows, tiles = count_blocks(queries, ROW_QUERIES), count_blocks(keys, TILE_KEYS)
-    rows_per_block = block_shape[0] // ROW_QUERIES
+    base_2_scale, groups = scale / math.log(2), 0 if stand_ins is None else stand_ins.key.shape[1]
 
     def tensors_of(sample: int, head: int) -> list[Tensor]:
         inputs = query[sample, head], key[sample, head // group], value[sample, head // group]
         results = output[sample, head], row_max[sample, head], row_sum[sample, head]
-        kept = stretch(stretch(mask[sample, head], rows_per_block, 0), block_shape[1] // TILE_KEYS)
-        row_bias = query.new_empty(0) if bias is None else stretch(bias[sample, head].float(), rows_per_block, 0)
-        work = _work_lists(kept[:rows, :tiles])
-        return [tensor.contiguous() for tensor in (*inputs, *results, row_bias / math.log(2), *work)]
+        kept = stretch(stretch(mask[sample, head], block_shape[0] // ROW_QUERIES, 0), block_shape[1] // TILE_KEYS)
+        skipped = [query.new_empty(0)] * 4 if stand_ins is None else _stand_ins_of(stand_ins, head, base_2_scale)
+        return [tensor.contiguous() for tensor in (*inputs, *results, *skipped, *_work_lists(kept[:rows, :tiles]))]
 
     every_head, step = list(itertools.product(range(batch), range(heads))), max(CHUNK_TOKENS // max(queries, keys), 1)
     for start in range(0, len(every_head), step):
         chunk = [tensors_of(*each) for each in every_head[start : start + step]]
         scratch = query.new_empty(min(torch.get_num_threads(), rows * len(chunk)), scratch_floats(head_dim))
-        _run(kernel, scratch, chunk, (rows, queries, keys, scale / math.log(2)))
+        _run(kernel, scratch, chunk, (rows, queries, keys, groups, base_2_scale))
     return output, row_sum.log().add_(row_max, alpha=math.log(2))
+
+
+def _stand_ins_of(stand_ins: StandIns, head: int, base_2_scale: float) -> list[Tensor]:
+    """The kernel's `mean_key`, `mean_value`, `bias` and `slope`. At a scale of zero the slope is zero too."""
+    key, value, bias, slope = (tensor[head].float() for tensor in stand_ins[:4])
+    return [key, value, stretch(bias / math.log(2), stand_ins.row_size // ROW_QUERIES, 0), slope / (base_2_scale or 1)]
 
 
 def _work_lists(kept: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -35,6 +35,9 @@ class Value:
     def __mul__(self, other: Value | float) -> Value:
         return self._arithmetic("mul", other)
 
+    def __floordiv__(self, other: int) -> Value:
+        return Value(self._builder, self._builder.udiv(self.raw, INDEX(other)))
+
     def __rtruediv__(self, other: float) -> Value:
         return Value(self._builder, self._builder.fdiv(_raw(other, self.raw.type), self.raw))
 
