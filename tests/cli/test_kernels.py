@@ -6,9 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
+from sparse_dit.backends import x86
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
+from sparse_dit.core.stages import kept_units
 from sparse_dit.tools.kernels.shapes import PRESETS, parse_shape
+from sparse_dit.tools.measuring import dense
 
 QUICK = ["kernels", "--device", "cpu", "--shape", "2x1600x64", "--repeats", "1", "--steps", "2"]
 
@@ -73,6 +76,9 @@ def test_a_wrong_kernel_is_not_timed_and_fails_the_run(monkeypatch):
         return attend(self, query, key, value, torch.ones_like(mask), *args, **kwargs)
 
     monkeypatch.setattr(PortableBackend, "attend", ignore_the_mask)
+    if x86.serves(torch.empty(0)):
+        # There `clustered` launches the kernel itself.
+        monkeypatch.setattr("sparse_dit.backends.x86.stages.kept_units", lambda *args: kept_units(*args) | True)
     assert main([*QUICK, "--parts", "operator", "methods", "--sparsity", "0.5"]) == 1
     assert [(row["note"][:5], row["latency_ms"]) for row in results()[1:]] == [("WRONG", "")] * 3
 
@@ -98,3 +104,14 @@ def test_shapes():
 def test_a_mistake_is_one_line(flags, capsys):
     assert main([*QUICK, *flags]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+@pytest.mark.skipif(not x86.serves(torch.empty(0)), reason="needs the x86 kernel")
+@pytest.mark.parametrize("causal", [False, True])
+def test_our_own_kernel_is_the_baseline_where_it_is_the_fastest(monkeypatch, causal):
+    seconds = {"sdpa": 2.0, "x86": 1.0}
+    monkeypatch.setattr(dense, "time_kernels", lambda kernels, *_: {name: seconds[name] for name in kernels})
+    inputs = torch.randn(3, 1, 2, 300, 64, generator=torch.Generator().manual_seed(0))
+    name, kernel = dense.fastest_dense(*inputs, causal)
+    assert name == "x86"
+    torch.testing.assert_close(kernel(), torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=causal))

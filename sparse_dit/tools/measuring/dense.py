@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparse_dit.backends import dense_backend
+from sparse_dit.backends import dense_backend, load, x86
+from sparse_dit.core.blocks import count_blocks
 from sparse_dit.tools.measuring.timing import measure
 
 CUDA_KERNELS = {
@@ -59,7 +60,17 @@ def _kernels(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> dict[st
     kernels: dict[str, Kernel] = {"sdpa": sdpa}
     if not causal and (backend := dense_backend("auto", query)) is not None:
         kernels["fias"] = functools.partial(backend.dense, query, key, value, query.shape[-1] ** -0.5)
+    if x86.serves(query):
+        kernels["x86"] = functools.partial(_every_block, query, key, value, causal)
     return kernels
+
+
+def _every_block(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    """Our own kernel with nothing skipped, which can be faster than SDPA."""
+    backend = load("torch")
+    blocks = map(count_blocks, (query.shape[2], key.shape[2]), backend.block_shape)
+    mask = query.new_ones(*query.shape[:2], *blocks, dtype=torch.bool)
+    return backend.attend(query, key, value, mask, backend.block_shape, query.shape[-1] ** -0.5, causal)[0]
 
 
 def _under(backend: SDPBackend, sdpa: Kernel) -> Tensor:
