@@ -53,7 +53,7 @@ class Stages:
         kept = from_bits(selection.bits, key.mean.shape[1]).contiguous()
         rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
         stand_ins = compensation.summarise(rows, count, key, value, kept, selection.trust, call.scale)
-        self.attend_free_rows(call, order, rows.flatten(1, 2), key.tokens, value.tokens, kept, stand_ins)
+        self.attend_free_rows(call, order, query, rows, key.tokens, value.tokens, kept, stand_ins)
         for span in budget.dense_queries:
             queries = take(call.query, query_index[:, span])
             dense = call.backend.dense(queries[None], key.tokens[None], value.tokens[None], call.scale)
@@ -61,13 +61,21 @@ class Stages:
             unpack(dense[0], span.start, call.query_layout, call.output)
 
     def attend_free_rows(
-        self, call: Call, order: Order, query: Tensor, key: Tensor, value: Tensor, kept: Tensor, stand_ins: StandIns
+        self,
+        call: Call,
+        order: Order,
+        query: Tensor,
+        rows: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kept: Tensor,
+        stand_ins: StandIns,
     ) -> None:
-        """Write the free rows of `call.output`. `query` holds them in order, with zeros to fill the last."""
-        count = call.budget.free_queries.stop - call.budget.free_queries.start
-        skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
-        skipped = compensation.add_first_order(skipped, query, stand_ins.slope)
-        exact, exact_lse = self.attend_kept(call, query[:, :count], key, value, kept)
+        """Write the free rows of `call.output`. `rows` is their `query` in blocks, the last filled with zeros."""
+        count, padded = query.shape[1], rows.flatten(1, 2)
+        skipped, skipped_lse = self.attend_stand_ins(padded, stand_ins, call.scale)
+        skipped = compensation.add_first_order(skipped, padded, stand_ins.slope)
+        exact, exact_lse = self.attend_kept(call, query, key, value, kept)
         self.merge_and_scatter(call, order, exact, exact_lse, skipped[:, :count], skipped_lse[:, :count])
 
     def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
