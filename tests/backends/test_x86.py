@@ -130,6 +130,16 @@ def test_a_whole_call_with_text_and_padding_matches_the_plain_stages(monkeypatch
     torch.testing.assert_close(actual, sparse_attention(query, key, value, (12, 10, 25), **options))
 
 
+def test_the_packed_sort_is_the_stable_one():
+    from sparse_dit.backends.x86.stages import packed_argsort
+
+    generator = torch.Generator().manual_seed(0)
+    edges = torch.tensor([0.0, -0.0, 1e-45, -1e-45, 3.4e38, -3.4e38, math.inf, -math.inf])
+    choices = torch.cat([edges, torch.randn(50, generator=generator)])
+    heights = choices[torch.randint(len(choices), (2, 3, 1000), generator=generator)]
+    assert torch.equal(packed_argsort(heights), heights.argsort(dim=-1, stable=True))
+
+
 GUARDED = """
 import ctypes, mmap, threading, torch
 from sparse_dit import block_sparse_attention

@@ -5,6 +5,7 @@ Grouping similar tokens before choosing blocks is from Sparse VideoGen2 (arXiv 2
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -34,11 +35,17 @@ class Side(NamedTuple):
     leaf_size: int
 
 
-def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
+def stable_argsort(heights: Tensor) -> Tensor:
+    return heights.argsort(dim=-1, stable=True)
+
+
+def cluster_orders(
+    query: Side, key: Side, argsort: Callable[[Tensor], Tensor] = stable_argsort
+) -> tuple[Tensor, Tensor]:
     """Each side's order, its distances being those that the other side sees."""
     return (
-        cluster_order(query.tokens, metric_of(key.tokens), query.block_size, query.leaf_size),
-        cluster_order(key.tokens, metric_of(query.tokens, QUERY_MEAN_WEIGHT), key.block_size, key.leaf_size),
+        cluster_order(query.tokens, metric_of(key.tokens), query.block_size, query.leaf_size, argsort),
+        cluster_order(key.tokens, metric_of(query.tokens, QUERY_MEAN_WEIGHT), key.block_size, key.leaf_size, argsort),
     )
 
 
@@ -62,7 +69,13 @@ def _metric_sample(tokens: int, device: torch.device) -> Tensor:
     return spread_evenly(METRIC_SAMPLES, tokens, torch.device("cpu")).to(device, non_blocking=True)
 
 
-def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: int) -> Tensor:
+def cluster_order(
+    tokens: Tensor,
+    metric: Tensor,
+    block_size: int,
+    leaf_size: int,
+    argsort: Callable[[Tensor], Tensor] = stable_argsort,
+) -> Tensor:
     """An int32 permutation [heads, tokens] under which each block, and each leaf in it, holds similar tokens."""
     heads, count, _ = tokens.shape
     # Centred once, so that heights keep their digits in half precision.
@@ -80,32 +93,33 @@ def cluster_order(tokens: Tensor, metric: Tensor, block_size: int, leaf_size: in
         index = order.index_select(1, members.flatten())
         segments = take(tokens, index.int(), buffer).unflatten(1, members.shape)
         sample = segments.flatten(1, 2).index_select(1, sampled.flatten()).unflatten(1, sampled.shape)
-        height = (segments @ _direction(sample, metric))[..., 0].float().nan_to_num()
-        rank = torch.where(real, height, torch.inf).argsort(dim=-1, stable=True)
+        height = (_direction(sample, metric) @ segments.mT)[..., 0, :].float().nan_to_num()
+        rank = argsort(torch.where(real, height, torch.inf))
         order = index.view_as(rank).gather(-1, rank).flatten(1).index_select(1, unpadded)
     return order.to(torch.int32)
 
 
 def _direction(sample: Tensor, metric: Tensor) -> Tensor:
-    """[heads, segments, head_dim, 1]: the direction in which the halves of each segment's sample lie furthest apart.
+    """[heads, segments, 1, head_dim]: the direction in which the halves of each segment's sample lie furthest apart.
 
     Power iteration on the sample's Gram matrix finds the direction of most variance, with no factor of the metric.
     Iterating on signs then turns it towards the line between the halves' means, as 2-means would.
     """
     sample = sample.sub_(sample.mean(2, keepdim=True))
     stretched = (sample.flatten(1, 2) @ metric).view_as(sample)
-    gram = stretched @ sample.mT
+    gram = sample @ stretched.mT
     gram /= gram.diagonal(dim1=-2, dim2=-1).amax(-1).clamp(min=1e-30)[..., None, None]
-    heights = gram[..., :: max(gram.shape[-1] // STARTS, 1)]
+    # Each search is a row: a CPU multiplies a few long rows twice as fast as a few long columns.
+    heights = gram[..., :: max(gram.shape[-1] // STARTS, 1), :]
     for _ in range(POWER_STEPS):
-        heights = gram @ heights
+        heights = heights @ gram
     for _ in range(SIGN_STEPS):
-        heights = gram @ heights.sign()
+        heights = heights.sign() @ gram
     heights = heights.float()
-    best = heights.abs().sum(-2, keepdim=True).argmax(-1, keepdim=True)
-    sides = heights.gather(-1, best.expand(*heights.shape[:-1], 1)).sign()
+    best = heights.abs().sum(-1, keepdim=True).argmax(-2, keepdim=True)
+    sides = heights.gather(-2, best.expand(*best.shape[:-1], heights.shape[-1])).sign()
     # Searches often end on one direction or its opposite, and rounding must not decide which is taken.
-    return stretched.mT @ torch.where(sides[..., :1, :] < 0, -sides, sides).to(stretched.dtype)
+    return torch.where(sides[..., :1] < 0, -sides, sides).to(stretched.dtype) @ stretched
 
 
 def _unit(matrices: Tensor) -> Tensor:
