@@ -1,0 +1,16 @@
+format_version: 2
+sparsity: 0.5
+method: null
+top_p: null
+dense_steps: 20%
+dense_last_steps: 0
+dense_layers: 1
+sink_frames: 0
+recent_frames: 0
+dense_frame_rows: false
+block_shape: null
+min_tokens: 0
+backend: auto
+budget: layer
+early_sparsity: 0.0
+precision: native
