@@ -109,7 +109,7 @@ def test_pinned_keys_stay_in_their_blocks_and_what_wan_14b_holds_at_720p_is_unde
     assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))
     (selection,) = slot.selections.values()
     scale = 75_600 / 4096
-    linear = sum(x.untyped_storage().nbytes() for x in (*slot.order, selection.counts, *selection.trust)) * scale
+    linear = sum(x.untyped_storage().nbytes() for x in (*slot.order, selection.counts, *selection.limits)) * scale
     bits = 75_600**2 * selection.bits.nbytes / (4096 * (4096 - 384))
     assert 40 * 40 / 2 * (linear + bits) < 1.5e9
 

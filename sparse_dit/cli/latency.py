@@ -64,8 +64,8 @@ def run(args: argparse.Namespace) -> int:
     path, is_folder = check_output(args.output, [".json"])
 
     from sparse_dit.pipelines.processor import suspended
-    from sparse_dit.tools.latency.runs import Protocol, measure_latency
     from sparse_dit.tools.latency.text import heading, mode_text
+    from sparse_dit.tools.latency.trials import Protocol, measure_latency
     from sparse_dit.tools.loading.devices import check_backend
 
     check_backend(config.backend)

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, split_blocks
-from sparse_dit.core.runs import chunk_rows, for_estimates
+from sparse_dit.core.windows import chunk_rows, for_estimates
 
 ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
@@ -36,7 +36,7 @@ class Groups(NamedTuple):
     """Of each free group."""
 
 
-class Trust(NamedTuple):
+class OutlierLimits(NamedTuple):
     """How far each group may shape the stand-ins, as found at the renewal. All are float32."""
 
     weight: Tensor
@@ -88,10 +88,12 @@ def within(sizes: Tensor, limit: Tensor) -> Tensor:
     return (limit / sizes).clamp(min=1e-30, max=1)
 
 
-def find_trust(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> Trust:
+def find_outlier_limits(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
     """From each group's figures, all [heads, groups]. Variances and squares are summed over the channels."""
     weight = (skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)).nan_to_num()
-    return Trust(weight, outlier_limit(key_variance, OUTLIER_KEYS), outlier_limit(value_squares, OUTLIER_VALUES))
+    return OutlierLimits(
+        weight, outlier_limit(key_variance, OUTLIER_KEYS), outlier_limit(value_squares, OUTLIER_VALUES)
+    )
 
 
 def lift(variance: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ def logit_variance(query_squares: Tensor, key_variance: Tensor, scale: float, dt
 
 
 def summarise(
-    rows: Tensor, queries: int, key: Groups, value: Groups, kept: Tensor, trust: Trust, scale: float
+    rows: Tensor, queries: int, key: Groups, value: Groups, kept: Tensor, limits: OutlierLimits, scale: float
 ) -> StandIns:
     """`rows` is [heads, rows, row size, head_dim], with zeros after the `queries`. `kept` is [heads, rows, groups]."""
     keys, values = (for_estimates(each.free).unflatten(1, (-1, GROUP_SIZE)) for each in (key, value))
@@ -119,16 +121,16 @@ def summarise(
         _sum_of_squares(residual, 2) / GROUP_SIZE,
         _sum_of_squares(values.flatten(2), 2) / GROUP_SIZE,
     )
-    return StandIns(key.mean, value.mean, *bias_and_slope(spreads, residual, values, kept, trust, scale), row_size)
+    return StandIns(key.mean, value.mean, *bias_and_slope(spreads, residual, values, kept, limits, scale), row_size)
 
 
 def bias_and_slope(
-    spreads: Spreads, residual: Tensor, values: Tensor, kept: Tensor, trust: Trust, scale: float
+    spreads: Spreads, residual: Tensor, values: Tensor, kept: Tensor, limits: OutlierLimits, scale: float
 ) -> tuple[Tensor, Tensor]:
     """`residual`, which is overwritten, is the keys less their groups' means. It and `values` are split into groups."""
-    key_factor = within(spreads.key_variance.sum(-1), trust.key_limit)
-    value_factor = within(spreads.value_squares, trust.value_limit)
-    residual *= (trust.weight * key_factor * value_factor * (scale / GROUP_SIZE))[..., None, None].to(residual.dtype)
+    key_factor = within(spreads.key_variance.sum(-1), limits.key_limit)
+    value_factor = within(spreads.value_squares, limits.value_limit)
+    residual *= (limits.weight * key_factor * value_factor * (scale / GROUP_SIZE))[..., None, None].to(residual.dtype)
     slope = residual.flatten(1, 2).mT @ values.flatten(1, 2)
 
     variance = logit_variance(

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OUTLIER_KEYS, lift, logit_variance, outlier_limit, within
-from sparse_dit.core.runs import Runs, chunk_rows, for_estimates
+from sparse_dit.core.windows import Windows, chunk_rows, for_estimates
 
 LEAST_SHARE = 0.003
 """Of an even share. An outlier can drag its group's mean key out of sight, and it is then that a stand-in does harm."""
@@ -38,8 +38,8 @@ class Scores(NamedTuple):
     """Of the row's attention. What the free groups lack of 1 goes to the pinned keys."""
 
 
-def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, find_shares: MeanShares) -> Scores:
-    """All three are in runs of GROUP_SIZE. `query` holds whole rows, but for a ragged last one."""
+def score(call: Call, query: Windows, key: Windows, value: Windows, own: OwnKeys, find_shares: MeanShares) -> Scores:
+    """All three are in windows of GROUP_SIZE. `query` holds whole rows, but for a ragged last one."""
     budget, scale, free = call.budget, call.scale, call.budget.free_groups
     dtype, query_squares = for_estimates(query.tokens[:, :0]).dtype, query.variance + query.mean.square()
     lifts = lift(logit_variance(query_squares, without_outliers(key.variance), scale, dtype))
@@ -52,8 +52,8 @@ def score(call: Call, query: Runs, key: Runs, value: Runs, own: OwnKeys, find_sh
     error = logit_variance(query_squares, key.variance[:, free], scale, dtype)
     error *= share + LEAST_SHARE / lifts.shape[2]
     error *= value.variance[:, free].sum(-1)[:, None]
-    runs_per_row = budget.block_shape[0] // GROUP_SIZE
-    return Scores(block_means(error, runs_per_row), block_means(share, runs_per_row))
+    windows_per_row = budget.block_shape[0] // GROUP_SIZE
+    return Scores(block_means(error, windows_per_row), block_means(share, windows_per_row))
 
 
 def raise_own_groups(logits: Tensor, group: Tensor, least: Tensor) -> Tensor:
@@ -70,9 +70,9 @@ def mean_shares(
     scale: float,
     raise_own: Callable[[Tensor, Tensor, Tensor], Tensor] = raise_own_groups,
 ) -> Tensor:
-    """[heads, runs, groups]: each query's softmax over the groups' mean keys, averaged over its run of GROUP_SIZE.
+    """[heads, windows, groups]: each query's softmax over the groups' mean keys, averaged over its window.
 
-    Every query has its say. A run's mean query alone would miss the groups that only a few of its queries attend to.
+    Every query has its say. A window's mean query would miss the groups that only a few of its queries attend to.
     No group weighs less for a query than its own key does: on a sharp head that is the one that a mean would hide.
     """
     query = for_estimates(query)
@@ -81,10 +81,12 @@ def mean_shares(
     parts = []
     own_group, own_logit = (split_blocks(each[..., None], GROUP_SIZE) for each in own)
     for first in range(0, lifts.shape[1], step):
-        runs, queries = slice(first, first + step), query[:, first * GROUP_SIZE : (first + step) * GROUP_SIZE]
+        windows, queries = slice(first, first + step), query[:, first * GROUP_SIZE : (first + step) * GROUP_SIZE]
         logits = (split_blocks(queries, GROUP_SIZE).flatten(1, 2) @ mean_key.mT).unflatten(1, (-1, GROUP_SIZE))
-        logits += lifts[:, runs, None].to(query.dtype)
-        shares = raise_own(logits, own_group[:, runs], own_logit[:, runs].to(query.dtype)).softmax(-1).flatten(1, 2)
+        logits += lifts[:, windows, None].to(query.dtype)
+        shares = (
+            raise_own(logits, own_group[:, windows], own_logit[:, windows].to(query.dtype)).softmax(-1).flatten(1, 2)
+        )
         parts.append(block_means(shares[:, : queries.shape[1]], GROUP_SIZE))
     return torch.cat(parts, 1)
 

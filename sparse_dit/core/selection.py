@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import block_lengths, block_means
 from sparse_dit.core.budget import Budget
-from sparse_dit.core.compensation import Trust
+from sparse_dit.core.compensation import OutlierLimits
 
 
 class Selection(NamedTuple):
@@ -18,13 +18,13 @@ class Selection(NamedTuple):
     """Uint8 [heads, rows, bytes]: a bit for each group of keys, set if the row keeps it."""
     counts: Tensor
     """Float32 [heads, rows]: the blocks' worth of keys that each row keeps."""
-    trust: Trust
+    limits: OutlierLimits
     free_pairs: Tensor | int
     """Query-key pairs that the counts of the whole layer buy."""
 
     def of_heads(self, heads: slice) -> "Selection":
         return Selection(
-            self.bits[heads], self.counts[heads], Trust(*(part[heads] for part in self.trust)), self.free_pairs
+            self.bits[heads], self.counts[heads], OutlierLimits(*(part[heads] for part in self.limits)), self.free_pairs
         )
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from sparse_dit.core import compensation, runs, scoring
+from sparse_dit.core import compensation, scoring, windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
@@ -38,8 +38,8 @@ class Stages:
     def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
         return cluster_orders(query, key)
 
-    def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> runs.Runs:
-        return runs.gather_runs(tokens, index, run_size)
+    def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> windows.Windows:
+        return windows.gather_windows(tokens, index, window_size)
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
         return scoring.mean_shares(query, mean_key, lift, own, scale)
@@ -52,7 +52,7 @@ class Stages:
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
         kept = from_bits(selection.bits, key.mean.shape[1]).contiguous()
         rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
-        stand_ins = compensation.summarise(rows, count, key, value, kept, selection.trust, call.scale)
+        stand_ins = compensation.summarise(rows, count, key, value, kept, selection.limits, call.scale)
         skipped, skipped_lse = self.attend_stand_ins(rows.flatten(1, 2), stand_ins, call.scale)
         skipped = compensation.add_first_order(skipped, rows.flatten(1, 2), stand_ins.slope)
         exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)

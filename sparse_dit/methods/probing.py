@@ -15,10 +15,10 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack
-from sparse_dit.core.runs import for_estimates
 from sparse_dit.core.scoring import without_outliers
 from sparse_dit.core.selection import even_counts, keep_best
 from sparse_dit.core.stages import Stages
+from sparse_dit.core.windows import for_estimates
 from sparse_dit.methods.selecting import rank_rows
 
 PROBES = 64

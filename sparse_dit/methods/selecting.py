@@ -7,13 +7,13 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, stretch, to_bits
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import find_trust
+from sparse_dit.core.compensation import find_outlier_limits
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, source_index, take
-from sparse_dit.core.runs import Runs, for_estimates
 from sparse_dit.core.scoring import OwnKeys, score
 from sparse_dit.core.selection import Ranking, Selection, count_free_pairs, keep_best, rank, shared_counts
 from sparse_dit.core.stages import Stages
+from sparse_dit.core.windows import Windows, for_estimates
 
 
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
@@ -32,8 +32,8 @@ def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
         kept = stretch(keep_best(ranking, chunk_counts), budget.unit // GROUP_SIZE)
         bits.append(to_bits(kept))
         skipped_shares.append(torch.where(kept, 0.0, share).sum(1))
-    trust = find_trust(torch.cat(skipped_shares), *map(torch.cat, zip(*sizes, strict=True)))
-    return Selection(torch.cat(bits), torch.cat(counts), trust, count_free_pairs(torch.cat(counts), budget))
+    limits = find_outlier_limits(torch.cat(skipped_shares), *map(torch.cat, zip(*sizes, strict=True)))
+    return Selection(torch.cat(bits), torch.cat(counts), limits, count_free_pairs(torch.cat(counts), budget))
 
 
 class RankedRows(NamedTuple):
@@ -41,16 +41,16 @@ class RankedRows(NamedTuple):
     """Of the units, by the error of skipping them."""
     share: Tensor
     """Each free group's share of each row's attention."""
-    query: Runs
-    key: Runs
-    value: Runs
+    query: Windows
+    key: Windows
+    value: Windows
 
 
 def rank_rows(call: Call, stages: Stages, query_index: Tensor, key_order: Tensor) -> RankedRows:
     """For the rows whose tokens `query_index` lists."""
     budget, key_index = call.budget, source_index(key_order, call.key_layout)
-    query = stages.gather_runs(call.query, query_index, GROUP_SIZE)
-    key, value = (stages.gather_runs(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
+    query = stages.gather_windows(call.query, query_index, GROUP_SIZE)
+    key, value = (stages.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
     own = _own_keys(call, query.tokens, query_index, key_order)
     error, share = score(call, query, key, value, own, stages.mean_shares)
     groups_per_unit = budget.unit // GROUP_SIZE

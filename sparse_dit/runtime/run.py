@@ -78,7 +78,7 @@ class Run:
             return
         self._most_calls = max(self._most_calls, self.tally.calls - self._calls_before_step)
         self.index, self._calls_before_step = index, self.tally.calls
-        self.tally.pace.mark(self.tally.calls, self.tally.sparse_calls)
+        self.tally.step_timer.mark(self.tally.calls, self.tally.sparse_calls)
         if self._step_config() is None:
             self.held.clear()
         self.held.drop_expired(index, self.total)
@@ -107,9 +107,9 @@ class Run:
             steps = range(self._sparse_steps.stop) if self._early and self.total else self._sparse_steps
             example = query.new_empty(()).expand(*query.shape[:2], tokens, query.shape[3])
             route = self._routes[kind] = resolve(example, self.config, len(steps))
-            if self.tally.pace.device is None and self.total is not None:
-                self.tally.pace.device = query.device
-                self.tally.pace.mark(self.tally.calls, self.tally.sparse_calls)
+            if self.tally.step_timer.device is None and self.total is not None:
+                self.tally.step_timer.device = query.device
+                self.tally.step_timer.mark(self.tally.calls, self.tally.sparse_calls)
             if route.precision_note:
                 self.warn(route.precision_note)
                 self.tally.add_note(route.precision_note)

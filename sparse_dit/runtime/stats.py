@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sparse_dit.runtime.engine import Result
-from sparse_dit.runtime.pace import Pace
 from sparse_dit.runtime.route import Route
+from sparse_dit.runtime.step_timer import StepTimer
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Tally:
         self.calls = self.sparse_calls = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
-        self.pace = Pace()
+        self.step_timer = StepTimer()
         self._longest = self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
         self._routes: dict[tuple[str, str], None] = {}
@@ -120,7 +120,7 @@ class Tally:
         )
 
     def _slower(self) -> str | None:
-        if (slowdown := self.pace.slowdown()) is None:
+        if (slowdown := self.step_timer.slowdown()) is None:
             return None
         cheaper = ", or try method='pooled'" if any(method == "clustered" for _, method in self._routes) else ""
         return (

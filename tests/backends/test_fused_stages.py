@@ -102,7 +102,7 @@ def test_bf16_is_right_however_far_the_first_logits_lie_below_their_bound(bound_
 @pytest.mark.parametrize("case", ["text and padding", "dense rows", "large blocks"])
 def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(case):
     from sparse_dit.backends.triton.lists import list_groups
-    from sparse_dit.backends.triton.runs import gather_runs
+    from sparse_dit.backends.triton.windows import gather_windows
 
     (layout, settings), slot = CASES[case], Slot()
     inputs = on_device(clumped(layout.tokens))
@@ -111,10 +111,10 @@ def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(
     budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
     row_size, groups = budget.block_shape[0], math.ceil(budget.key_tokens / 128) * 2
     norms, longest = [], []
-    for tokens, order, size, runs in zip(inputs, slot.order, (row_size, 64), (budget.rows, groups), strict=False):
-        index, mean = source_index(order, layout), tokens.new_empty(2, runs, 64)
+    for tokens, order, size, windows in zip(inputs, slot.order, (row_size, 64), (budget.rows, groups), strict=False):
+        index, mean = source_index(order, layout), tokens.new_empty(2, windows, 64)
         norms.append(take(tokens[0], index).norm(dim=-1))
-        longest.append(gather_runs(tokens[0], index, size, None, mean, find_longest=True).longest)
+        longest.append(gather_windows(tokens[0], index, size, None, mean, find_longest=True).longest)
     listed = list_groups(selection.bits, selection.counts, budget, groups + 4, None, *longest)
     for head, tile in itertools.product(*map(range, listed.bounds.shape)):
         kept = listed.lists.entries[head, tile, : 2 * listed.lists.counts[head, tile]].tolist()

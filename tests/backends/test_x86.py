@@ -148,22 +148,26 @@ MEMORY_ORDERS = {"head-major": (0, 1, 2), "token-major": (1, 0, 2), "channel-maj
 @given(
     count=st.integers(1, 300),
     head_dim=st.sampled_from([1, 6, 17, 128]),
-    run_size=st.sampled_from([64, 256]),
+    window_size=st.sampled_from([64, 256]),
     memory=st.sampled_from(list(MEMORY_ORDERS)),
     seed=st.integers(0, 1000),
 )
-def test_the_passes_give_torchs_results(count, head_dim, run_size, memory, seed):
+def test_the_passes_give_torchs_results(count, head_dim, window_size, memory, seed):
     from sparse_dit.backends.x86 import passes
 
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.empty_permuted((2, 200, head_dim), MEMORY_ORDERS[memory]).normal_(3, generator=generator)
     # The heads twice over, as the probes list them.
     index = torch.randint(200, (4, 3, count), generator=generator, dtype=torch.int32)
-    expected = Stages().gather_runs(tokens, index.flatten(1), run_size)
-    torch.testing.assert_close(passes.gather_runs(tokens, index.flatten(1), run_size), expected)
-    torch.testing.assert_close(passes.gather_runs(tokens, index.flatten(1), run_size, copy=False)[1:], expected[1:])
+    expected = Stages().gather_windows(tokens, index.flatten(1), window_size)
+    torch.testing.assert_close(passes.gather_windows(tokens, index.flatten(1), window_size), expected)
+    torch.testing.assert_close(
+        passes.gather_windows(tokens, index.flatten(1), window_size, copy=False)[1:], expected[1:]
+    )
     directions = torch.randn(4, 3, 1, head_dim, generator=generator) / head_dim
-    torch.testing.assert_close(passes.heights(tokens, index, directions), Sorter().heights(tokens, index, directions))
+    torch.testing.assert_close(
+        passes.projections(tokens, index, directions), Sorter().projections(tokens, index, directions)
+    )
 
 
 def test_own_groups_are_raised_as_in_the_plain_stages():
@@ -182,8 +186,8 @@ def test_threads_and_vector_widths_change_no_bit_of_a_pass(monkeypatch, on_avx2)
     index = torch.arange(700).flip(0).expand(2, -1)
 
     def results():
-        heights = passes.heights(tokens, index.unflatten(1, (7, 100)), directions[:, :7, None])
-        return *passes.gather_runs(tokens, index, 64), heights
+        projections = passes.projections(tokens, index.unflatten(1, (7, 100)), directions[:, :7, None])
+        return *passes.gather_windows(tokens, index, 64), projections
 
     expected = results()
     on_avx2()
@@ -205,8 +209,8 @@ def test_the_packed_sort_is_the_stable_one():
     generator = torch.Generator().manual_seed(0)
     edges = torch.tensor([0.0, -0.0, 1e-45, -1e-45, 3.4e38, -3.4e38, math.inf, -math.inf])
     choices = torch.cat([edges, torch.randn(50, generator=generator)])
-    heights = choices[torch.randint(len(choices), (2, 3, 1000), generator=generator)]
-    assert torch.equal(X86Sorter().argsort(heights), heights.argsort(dim=-1, stable=True))
+    projections = choices[torch.randint(len(choices), (2, 3, 1000), generator=generator)]
+    assert torch.equal(X86Sorter().argsort(projections), projections.argsort(dim=-1, stable=True))
 
 
 GUARDED = """

@@ -9,7 +9,7 @@ from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
 from sparse_dit.methods import clustered
 from sparse_dit.runtime import engine
-from sparse_dit.tools.latency import runs as latency
+from sparse_dit.tools.latency import trials as latency
 from sparse_dit.tools.loading import random_weights
 from sparse_dit.tools.loading.random_weights import BLUEPRINTS
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, on_device, suits_hopper
 from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
-from sparse_dit.backends.triton.runs import gather_runs
 from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
+from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.operator import BlockShape
 
@@ -78,7 +78,8 @@ def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands,
     key_index = in_order(key_heads, keys, key.device)
     means = key.new_empty(2, key_heads, count_blocks(keys, GROUP_SIZE), head_dim)
     moments = (
-        gather_runs(tokens, key_index, GROUP_SIZE, None, mean) for tokens, mean in zip((key, value), means, strict=True)
+        gather_windows(tokens, key_index, GROUP_SIZE, None, mean)
+        for tokens, mean in zip((key, value), means, strict=True)
     )
     centres = find_centres(*moments)
     query_scales = centres.key.new_empty(heads, query_tiles * size)

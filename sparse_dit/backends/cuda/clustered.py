@@ -10,11 +10,11 @@ from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, att
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
 from sparse_dit.backends.triton.lists import list_groups
 from sparse_dit.backends.triton.quantise import find_centres, to_fp8, to_int8
-from sparse_dit.backends.triton.runs import Moments, gather_runs
 from sparse_dit.backends.triton.tiles import TILE, aligned
+from sparse_dit.backends.triton.windows import Moments, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Trust
+from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.selection import Selection
 
 
@@ -25,40 +25,40 @@ class Gathered(NamedTuple):
     groups: FreeGroups
 
 
-def gather(call: Call, query_index: Tensor, key_index: Tensor, trust: Trust) -> Gathered:
-    queries, keys, groups = _padded_counts(query_index, key_index, trust.weight)
+def gather(call: Call, query_index: Tensor, key_index: Tensor, limits: OutlierLimits) -> Gathered:
+    queries, keys, groups = _padded_counts(query_index, key_index, limits.weight)
     query, key, value = (_buffer(call, rows) for rows in (queries, keys + groups + TILE.value, keys + groups))
     first_group = call.budget.free_keys.start // GROUP_SIZE
     mean_query, mean_key = _buffer(call, call.budget.rows), key[:, keys : keys + groups]
     # Only bf16 weights have the range to use a bound on the logits.
     bounded = call.key.dtype == torch.bfloat16 and suits_hopper(call.key)
-    rows = gather_runs(call.query, query_index, call.budget.block_shape[0], query, mean_query, find_longest=bounded)
-    values = gather_runs(call.value, key_index, GROUP_SIZE, value[:, :keys], value[:, keys:], first_group)
-    key_moments = gather_runs(call.key, key_index, GROUP_SIZE, key[:, :keys], mean_key, first_group, bounded)
-    free = FreeGroups(key_moments, values, 0, trust)
+    rows = gather_windows(call.query, query_index, call.budget.block_shape[0], query, mean_query, find_longest=bounded)
+    values = gather_windows(call.value, key_index, GROUP_SIZE, value[:, :keys], value[:, keys:], first_group)
+    key_moments = gather_windows(call.key, key_index, GROUP_SIZE, key[:, :keys], mean_key, first_group, bounded)
+    free = FreeGroups(key_moments, values, 0, limits)
     find_slope(call, key_index, free, key[:, keys + groups : keys + groups + key.shape[2]])
     return Gathered(Operands(query[None], key[None], value[None], query_index.shape[1], key_index.shape[1]), rows, free)
 
 
-def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, trust: Trust) -> Gathered:
+def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, limits: OutlierLimits) -> Gathered:
     """The keys' scales are left as [heads, groups], for the lists to put in their own order."""
     (heads, _, head_dim), size, budget = call.key.shape, TILE.value, call.budget
-    queries, keys, groups = _padded_counts(query_index, key_index, trust.weight)
+    queries, keys, groups = _padded_counts(query_index, key_index, limits.weight)
     query, key = _buffer(call, queries, torch.int8), _buffer(call, keys + groups + size, torch.int8)
     value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, GROUP_SIZE)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
-    rows = gather_runs(call.query, query_index, budget.block_shape[0], None, _buffer(call, budget.rows))
+    rows = gather_windows(call.query, query_index, budget.block_shape[0], None, _buffer(call, budget.rows))
     # The slope lies behind the mean keys, so that one launch quantises both.
     key_summaries, value_summaries = call.key.new_empty(2, heads, every_group + head_dim, head_dim).unbind()
-    key_moments = gather_runs(call.key, key_index, GROUP_SIZE, None, key_summaries[:, :every_group])
-    value_moments = gather_runs(call.value, key_index, GROUP_SIZE, None, value_summaries[:, :every_group])
-    free = FreeGroups(key_moments, value_moments, first_group, trust)
+    key_moments = gather_windows(call.key, key_index, GROUP_SIZE, None, key_summaries[:, :every_group])
+    value_moments = gather_windows(call.value, key_index, GROUP_SIZE, None, value_summaries[:, :every_group])
+    free = FreeGroups(key_moments, value_moments, first_group, limits)
     find_slope(call, key_index, free, key_summaries[:, every_group:])
 
     centres, interleaved = find_centres(key_moments, value_moments), suits_hopper(call.value)
     query_scales = centres.key.new_empty(heads, queries)
     key_scales = centres.key.new_empty(heads, key.shape[1] // GROUP_SIZE)
-    with_slope, without = _summary_rows(heads, first_group, trust.weight.shape[1], every_group, head_dim, key.device)
+    with_slope, without = _summary_rows(heads, first_group, limits.weight.shape[1], every_group, head_dim, key.device)
     to_int8(call.query, query_index, centres, 0, query, query_scales)
     to_int8(call.key, key_index, centres, keys // size, key, key_scales)
     to_int8(key_summaries, with_slope, centres, groups // size, key, key_scales, keys // size)
@@ -89,8 +89,12 @@ def _buffer(call: Call, rows: int, dtype: torch.dtype | None = None) -> Tensor:
 
 def attend(call: Call, query_index: Tensor, key_index: Tensor, selection: Selection, eight_bit: bool) -> None:
     """Fill `call.output`. The pinned rows go through the same kernel: alone, they would leave most of the GPU idle."""
-    bits, counts, trust = aligned(selection.bits), aligned(selection.counts), Trust(*map(aligned, selection.trust))
-    operands, rows, groups = (gather_in_eight_bits if eight_bit else gather)(call, query_index, key_index, trust)
+    bits, counts, limits = (
+        aligned(selection.bits),
+        aligned(selection.counts),
+        OutlierLimits(*map(aligned, selection.limits)),
+    )
+    operands, rows, groups = (gather_in_eight_bits if eight_bit else gather)(call, query_index, key_index, limits)
     bias, scales = find_bias(call, rows, groups, bits), operands.scales
     width, key_scales = operands.key.shape[2] // GROUP_SIZE, scales.key if scales else None
     listed = list_groups(bits, counts, call.budget, width, key_scales, rows.longest, groups.key.longest)

@@ -48,10 +48,10 @@ def _listed_keys(entries_ptr, place, is_listed, IN_GROUPS: tl.constexpr, KEYS: t
 
 
 @triton.jit
-def _fp8_values(pointer, columns, HEAD_DIM: tl.constexpr, RUN: tl.constexpr):
-    """[keys, head_dim], from runs that are stored transposed."""
-    starts = tl.max_contiguous(tl.multiple_of(columns // RUN * (RUN * HEAD_DIM) + columns % RUN, 32), 32)
-    return tl.load(pointer + starts[:, None] + tl.arange(0, HEAD_DIM)[None, :] * RUN)
+def _fp8_values(pointer, columns, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr):
+    """[keys, head_dim], from windows that are stored transposed."""
+    starts = tl.max_contiguous(tl.multiple_of(columns // WINDOW * (WINDOW * HEAD_DIM) + columns % WINDOW, 32), 32)
+    return tl.load(pointer + starts[:, None] + tl.arange(0, HEAD_DIM)[None, :] * WINDOW)
 
 
 @triton.jit

@@ -16,11 +16,11 @@ from sparse_dit.backends.reference import ReferenceBackend
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import recording
 from sparse_dit.backends.triton.ordering import cluster_orders
-from sparse_dit.backends.triton.runs import gather_runs
 from sparse_dit.backends.triton.scoring import mean_shares
+from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Trust
+from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.scoring import OwnKeys
@@ -59,11 +59,14 @@ def _smallest_call(tokens: torch.Tensor, eight_bit: bool) -> None:
     call = Call(tokens, tokens, tokens, tokens, layout, layout, budget, ReferenceBackend(), 1.0)
     index, floats = tokens.new_empty(1, _TOKENS, dtype=torch.int32), tokens.float()
     selection = Selection(
-        index.new_empty(1, 2, 1, dtype=torch.uint8), floats[:, 0, :2], Trust(floats[:, 0, :4], floats, floats), 0
+        index.new_empty(1, 2, 1, dtype=torch.uint8),
+        floats[:, 0, :2],
+        OutlierLimits(floats[:, 0, :4], floats, floats),
+        0,
     )
     clustered.attend(call, index, index, selection, eight_bit)
     cluster_orders(Side(tokens, 128, 128), Side(tokens, 128, 64))
-    gather_runs(tokens, index, 64, tokens, floats)
+    gather_windows(tokens, index, 64, tokens, floats)
     mean_shares(tokens, floats, floats, OwnKeys(floats, floats), 1.0)
     if eight_bit:
         attend_masked(tokens[None], tokens[None], tokens[None], None, (128, 128), 1.0, False, False, eight_bit)

@@ -9,16 +9,16 @@ from sparse_dit.backends.cuda import clustered, launch
 from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.precompile import precompile
-from sparse_dit.backends.triton import ordering, runs, scoring, selection
+from sparse_dit.backends.triton import ordering, scoring, selection, windows
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
-from sparse_dit.core.runs import Runs
 from sparse_dit.core.scoring import OwnKeys
 from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass
 from sparse_dit.core.stages import Stages
+from sparse_dit.core.windows import Windows
 
 
 class FusedStages(Stages):
@@ -48,13 +48,13 @@ class FusedStages(Stages):
                 *(side._replace(tokens=launch.computable(side.tokens)) for side in (query, key))
             )
 
-    def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> Runs:
+    def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> Windows:
         tokens, (heads, count) = launch.computable(tokens), index.shape
         ordered = tokens.new_empty(heads, count, tokens.shape[2])
-        mean = tokens.new_empty(heads, count_blocks(count, run_size), tokens.shape[2], dtype=torch.float32)
+        mean = tokens.new_empty(heads, count_blocks(count, window_size), tokens.shape[2], dtype=torch.float32)
         with on_device(tokens):
-            variance = runs.gather_runs(tokens, index, run_size, ordered, mean).variance
-        return Runs(ordered, mean, variance)
+            variance = windows.gather_windows(tokens, index, window_size, ordered, mean).variance
+        return Windows(ordered, mean, variance)
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, scale: float) -> Tensor:
         with on_device(query):

@@ -84,7 +84,7 @@ def find_directions(
     SIGN_STEPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """A segment's direction, scaled so that heights along it are 1 from their mean on average, and its mean height."""
+    """A segment's direction, scaled so that projections on it are 1 from their mean on average, and that mean."""
     segment, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     start, stop = tl.load(segments_ptr + segment * 3), tl.load(segments_ptr + segment * 3 + 2)
     draw, channels = tl.arange(0, SAMPLES), tl.arange(0, HEAD_DIM)
@@ -106,13 +106,13 @@ def find_directions(
     # The searches are rows, and the Gram matrix is symmetric. As columns they take Hopper's warp-group instructions,
     # and Triton 3.6 then gets this chain of products wrong.
     starts = tl.arange(0, STARTS)
-    heights = (starts[:, None] * (SAMPLES // STARTS) == draw[None, :]).to(tl.float32)
+    projections = (starts[:, None] * (SAMPLES // STARTS) == draw[None, :]).to(tl.float32)
     for _ in range(POWER_STEPS + 1):
-        heights = tl.dot(heights.to(metric.dtype), gram, input_precision=PRECISION)
+        projections = tl.dot(projections.to(metric.dtype), gram, input_precision=PRECISION)
     for _ in range(SIGN_STEPS):
-        heights = tl.dot(tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), gram, input_precision=PRECISION)
-    separation, best = tl.max(tl.sum(tl.abs(heights), 1), 0, return_indices=True)
-    directions = tl.dot(tl.where(heights > 0, 1.0, -1.0).to(metric.dtype), stretched, input_precision=PRECISION)
+        projections = tl.dot(tl.where(projections > 0, 1.0, -1.0).to(metric.dtype), gram, input_precision=PRECISION)
+    separation, best = tl.max(tl.sum(tl.abs(projections), 1), 0, return_indices=True)
+    directions = tl.dot(tl.where(projections > 0, 1.0, -1.0).to(metric.dtype), stretched, input_precision=PRECISION)
     direction = tl.sum(tl.where(starts[:, None] == best, directions, 0.0), 0)
     direction *= SAMPLES / tl.maximum(separation * largest, 1e-30)
     place = head * tl.num_programs(0) + segment
@@ -121,7 +121,7 @@ def find_directions(
 
 
 @kernel
-def measure_heights(
+def measure_projections(
     query_ptr,
     query_head_stride: tl.int64,
     query_token_stride: tl.int64,
@@ -138,7 +138,7 @@ def measure_heights(
     bins_ptr,
     HEAD_DIM: tl.constexpr,
 ):
-    """Each token's height along its segment's direction, as a bin. Bins are finest in the middle, at the cut."""
+    """Each token's projection on its segment's direction, as a bin. Bins are finest in the middle, at the cut."""
     tiles_ptr += tl.program_id(0) * 3
     start, stop, head = tl.load(tiles_ptr), tl.load(tiles_ptr + 1), tl.program_id(1).to(tl.int64)
     positions = start + tl.arange(0, TILE)
@@ -147,8 +147,8 @@ def measure_heights(
     tokens = _load_side(start >= first_key, query, key, head, index, HEAD_DIM)
     place = head * segments + tl.load(tiles_ptr + 2)
     direction = tl.load(direction_ptr + place * HEAD_DIM + tl.arange(0, HEAD_DIM))
-    height = tl.sum(tokens * direction[None, :], 1) - tl.load(centre_ptr + place)
-    squashed = height / (1 + tl.abs(height))
+    projection = tl.sum(tokens * direction[None, :], 1) - tl.load(centre_ptr + place)
+    squashed = projection / (1 + tl.abs(projection))
     bins = (tl.where(tl.abs(squashed) <= 1, squashed, 0.0) + 1) * ((BINS - 1) / 2)
     tl.store(bins_ptr + head * count + positions, bins.to(tl.int32).to(tl.uint8), mask=positions < stop)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.runs import Moments
 from sparse_dit.backends.triton.tiles import GROUP, TILE, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core import compensation as plain
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
@@ -27,13 +27,13 @@ class FreeGroups(NamedTuple):
     value: Moments
     first: int
     """Where in the moments the free groups start."""
-    trust: plain.Trust
+    limits: plain.OutlierLimits
 
 
 @triton.jit
-def _factors(keys, values, trust, head, place):
+def _factors(keys, values, limits, head, place):
     """What brings a group's keys, and its values, within their limits."""
-    key_limit, value_limit = tl.load(trust.key_limit + head), tl.load(trust.value_limit + head)
+    key_limit, value_limit = tl.load(limits.key_limit + head), tl.load(limits.value_limit + head)
     key_factor = key_limit / tl.maximum(tl.load(keys.totals + place * 2), key_limit)
     return key_factor, tl.maximum(value_limit / tl.maximum(tl.load(values.totals + place * 2 + 1), value_limit), 1e-30)
 
@@ -54,7 +54,7 @@ def _sum_slopes(
     moments_per_head: tl.int32,
     first_group: tl.int32,
     groups: tl.int32,
-    trust,
+    limits,
     slope_ptr,
     scale,
     HEAD_DIM: tl.constexpr,
@@ -71,8 +71,8 @@ def _sum_slopes(
         key = tl.load(key_ptr + token_offsets(head, key_head_stride, index, key_token_stride, HEAD_DIM))
         value = tl.load(value_ptr + token_offsets(head, value_head_stride, index, value_token_stride, HEAD_DIM))
         mean_key = tl.load(keys.mean + head * mean_stride * 8 + (first_group + group) * HEAD_DIM + channels)
-        key_factor, value_factor = _factors(keys, values, trust, head, head * moments_per_head + first_group + group)
-        weight = tl.load(trust.weight + head * groups + group) * key_factor * value_factor
+        key_factor, value_factor = _factors(keys, values, limits, head, head * moments_per_head + first_group + group)
+        weight = tl.load(limits.weight + head * groups + group) * key_factor * value_factor
         residual = (key.to(tl.float32) - mean_key.to(tl.float32)[None, :]) * weight
         slope = tl.dot(tl.trans(residual.to(OPERAND)), value.to(OPERAND), slope, input_precision=PRECISION)
     part = head * tl.num_programs(0) + tl.program_id(0)
@@ -90,7 +90,7 @@ def _find_bias(
     moments_per_head: tl.int32,
     first_group: tl.int32,
     groups: tl.int32,
-    trust,
+    limits,
     bits_ptr,
     row_bytes: tl.int32,
     first_free_row: tl.int32,
@@ -108,7 +108,7 @@ def _find_bias(
     mean = tl.load(queries.mean + offsets).to(tl.float32)
     query_squares = (tl.load(queries.variance + offsets) + mean * mean) * (scale * scale)
     place = head * moments_per_head + first_group + tl.minimum(group, groups - 1)
-    key_factor, value_factor = _factors(keys, values, trust, head, place)
+    key_factor, value_factor = _factors(keys, values, limits, head, place)
     key_variance = tl.load(keys.variance + place[:, None] * HEAD_DIM + channels[None, :])
     variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION) * key_factor[None, :]
     bounded = tl.minimum(variance, LIFT_TURN)
@@ -125,7 +125,7 @@ def _find_bias(
 def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor) -> None:
     """Write the slope, transposed, to `target`. The keys and values are read from the call, by their index."""
     (heads, _, head_dim), free_index = call.key.shape, key_index[:, call.budget.free_keys]
-    count = min(SLOPE_PARTS, groups.trust.weight.shape[1])
+    count = min(SLOPE_PARTS, groups.limits.weight.shape[1])
     parts = call.key.new_empty(heads, count, head_dim, head_dim, dtype=torch.float32)
     is_wide = call.key.dtype == torch.float32
     _sum_slopes[count, heads](
@@ -154,7 +154,9 @@ def find_bias(call: Call, queries: Moments, groups: FreeGroups, bits: Tensor) ->
     """Float32 [heads, tiles of queries, groups], for pinned rows too, the groups padded to whole tiles."""
     (heads, rows, head_dim), budget, side = queries.mean.shape, call.budget, 32
     tiles = count_blocks(budget.query_tokens, TILE.value)
-    bias = queries.variance.new_empty(heads, tiles, count_blocks(groups.trust.weight.shape[1], TILE.value) * TILE.value)
+    bias = queries.variance.new_empty(
+        heads, tiles, count_blocks(groups.limits.weight.shape[1], TILE.value) * TILE.value
+    )
     _find_bias[count_blocks(tiles, side), bias.shape[2] // side, heads](
         queries=queries,
         rows=rows,
@@ -180,6 +182,6 @@ def _group_arguments(groups: FreeGroups) -> dict[str, object]:
         "values": groups.value,
         "moments_per_head": groups.key.variance.shape[1],
         "first_group": groups.first,
-        "groups": groups.trust.weight.shape[1],
-        "trust": groups.trust,
+        "groups": groups.limits.weight.shape[1],
+        "limits": groups.limits,
     }

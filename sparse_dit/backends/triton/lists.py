@@ -54,7 +54,7 @@ def _list_groups(
     group_scale_ptr,
     longest_query_ptr,
     longest_key_ptr,
-    key_runs: tl.int32,
+    key_windows: tl.int32,
     entries_ptr,
     listed_scale_ptr,
     counts_ptr,
@@ -78,7 +78,7 @@ def _list_groups(
             scales = tl.load(group_scale_ptr + head * width + group, mask=kept != 0)
             tl.store(listed_scale_ptr + places, scales, mask=kept != 0)
         if longest_key_ptr is not None:
-            norms = tl.load(longest_key_ptr + head * key_runs + group, (kept != 0) & (group < key_groups), 0.0)
+            norms = tl.load(longest_key_ptr + head * key_windows + group, (kept != 0) & (group < key_groups), 0.0)
             longest_key = tl.maximum(longest_key, tl.max(norms))
         listed += tl.sum(kept)
     tl.store(counts_ptr + item, (listed - (width - key_groups)) // GROUPS_PER_TILE)
@@ -133,7 +133,7 @@ def list_groups(
         group_scale_ptr=group_scales,
         longest_query_ptr=longest_query,
         longest_key_ptr=longest_key,
-        key_runs=0 if longest_key is None else longest_key.shape[1],
+        key_windows=0 if longest_key is None else longest_key.shape[1],
         entries_ptr=entries,
         listed_scale_ptr=listed_scales,
         counts_ptr=counts,

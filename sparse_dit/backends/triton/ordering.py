@@ -48,7 +48,7 @@ def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
             PRECISION=precision(metrics.dtype),
             num_warps=4,
         )
-        clusters.measure_heights[len(tiles), heads](
+        clusters.measure_projections[len(tiles), heads](
             *source, order, tiles, segment_count, directions, centres, bins, HEAD_DIM=head_dim, num_warps=8
         )
         # The first level is always long and the last never, so that any length compiles both forms.
@@ -93,7 +93,7 @@ def _tree(sizes: tuple[Sizes, ...], device: torch.device) -> tuple[Tensor, list[
             for offset, side, bounds in zip((0, sizes[0][0]), sizes, both, strict=True)
             for start, stop in itertools.pairwise(bounds)
         ]
-        # A finished segment is not split, so its tokens need no heights.
+        # A finished segment is not split, so its tokens need no projections.
         tiles = [
             (first, min(first + TILE.value, stop), number)
             for number, (start, half, stop) in enumerate(segments)

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.runs import Moments
 from sparse_dit.backends.triton.tiles import TILE, as_fp8, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core.blocks import count_blocks
 
 FP8_MAX = tl.constexpr(448.0)
@@ -90,7 +90,7 @@ def _to_int8(
     target_tiles: tl.int32,
     first_tile: tl.int32,
     HEAD_DIM: tl.constexpr,
-    RUN: tl.constexpr,
+    WINDOW: tl.constexpr,
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -108,12 +108,12 @@ def _to_int8(
         largest = tl.max(tl.abs(turned), 1)
         largest = tl.where(largest == largest, tl.maximum(largest, 1e-15), float("inf"))
         start = (head * target_tiles + first_tile) * TILE + first
-        if RUN > 1:
-            largest = tl.max(largest.reshape(STEP // RUN, RUN), 1)
-        tl.store(scale_ptr + start // RUN + tl.arange(0, STEP // RUN), largest * (HEAD_DIM**-0.5 / 127))
+        if WINDOW > 1:
+            largest = tl.max(largest.reshape(STEP // WINDOW, WINDOW), 1)
+        tl.store(scale_ptr + start // WINDOW + tl.arange(0, STEP // WINDOW), largest * (HEAD_DIM**-0.5 / 127))
         factor = 127 / largest
-        if RUN > 1:
-            factor = tl.broadcast_to(factor[:, None], (STEP // RUN, RUN)).reshape(STEP)
+        if WINDOW > 1:
+            factor = tl.broadcast_to(factor[:, None], (STEP // WINDOW, WINDOW)).reshape(STEP)
         # Adding 1.5 x 2^23 rounds to the nearest integer, and leaves that in the low bits.
         rounded = (turned * factor[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
         tl.store(target_ptr + (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + channels[None, :], rounded)
@@ -132,7 +132,7 @@ def _to_fp8(
     target_tiles: tl.int32,
     first_tile: tl.int32,
     HEAD_DIM: tl.constexpr,
-    RUN: tl.constexpr,
+    WINDOW: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ):
     tile, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
@@ -145,7 +145,7 @@ def _to_fp8(
     centred = tokens.to(tl.float32) - tl.load(centres.value + head * HEAD_DIM + channels)[None, :]
     scaled = centred * (1 / tl.load(centres.value_scale + head * HEAD_DIM + channels))[None, :]
     target_ptr += (head * target_tiles + first_tile + tile) * TILE * HEAD_DIM
-    offsets = (places // RUN * RUN * HEAD_DIM + places % RUN)[:, None] + channels[None, :] * RUN
+    offsets = (places // WINDOW * WINDOW * HEAD_DIM + places % WINDOW)[:, None] + channels[None, :] * WINDOW
     tl.store(target_ptr + offsets, as_fp8(scaled))
 
 
@@ -172,8 +172,8 @@ def to_int8(
 
     Tokens are [heads, tokens, head_dim], and `index` lists those to take.
     """
-    run = target.shape[1] // scales.shape[1]
-    step = max(64, run)
+    window = target.shape[1] // scales.shape[1]
+    step = max(64, window)
     _to_int8[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
         *_source(tokens, index),
         turn_ptr=_turn(tokens.shape[2], tokens.dtype, tokens.device),
@@ -184,7 +184,7 @@ def to_int8(
         target_tiles=target.shape[1] // TILE.value,
         first_tile=first_tile,
         HEAD_DIM=tokens.shape[2],
-        RUN=run,
+        WINDOW=window,
         STEP=step,
         PRECISION=precision(tokens.dtype),
         num_warps=step // 16,
@@ -195,7 +195,7 @@ def to_int8(
 def to_fp8(
     tokens: Tensor, index: Tensor, centres: Centres, target: Tensor, interleaved: bool, first_tile: int = 0
 ) -> None:
-    """Fill `target`, [heads, runs x head_dim, run], which holds each run of values transposed.
+    """Fill `target`, [heads, windows x head_dim, window], which holds each window of values transposed.
 
     Hopper wants each 16 tokens `interleaved`, as 0 1 8 9 2 3 10 11 and so on: see `hopper.softmax.pack`.
     """
@@ -206,7 +206,7 @@ def to_fp8(
         target_tiles=target.stride(0) // (TILE.value * tokens.shape[2]),
         first_tile=first_tile,
         HEAD_DIM=tokens.shape[2],
-        RUN=target.shape[2],
+        WINDOW=target.shape[2],
         INTERLEAVED=interleaved,
         num_warps=8,
     )

@@ -32,13 +32,13 @@ def _mean_shares(
     GROUPS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    run, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    positions = run * GROUP + tl.arange(0, GROUP)
+    window, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    positions = window * GROUP + tl.arange(0, GROUP)
     rows = head * queries + tl.minimum(positions, queries - 1)
     query = tl.load(query_ptr + rows[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :])
     own_group, own_logit = tl.load(own.group + rows).to(tl.int32), tl.load(own.logit + rows) * LOG2_E
     mean_key_ptr += head * groups * HEAD_DIM
-    line = (head * tl.num_programs(0) + run) * groups
+    line = (head * tl.num_programs(0) + window) * groups
 
     row_max, row_sum = tl.full([GROUP], -1e30, tl.float32), tl.zeros([GROUP], tl.float32)
     for first in range(0, groups, GROUPS):
@@ -51,7 +51,7 @@ def _mean_shares(
         row_max = new_max
 
     # The second pass has the groups as rows, so that the sum over queries stays within each warp.
-    origin = row_max + tl.log2(row_sum * tl.minimum(queries - run * GROUP, GROUP))
+    origin = row_max + tl.log2(row_sum * tl.minimum(queries - window * GROUP, GROUP))
     origin = tl.where(positions < queries, origin, float("inf"))
     for first in range(0, groups, GROUPS):
         group = first + tl.arange(0, GROUPS)

@@ -11,28 +11,28 @@ from torch import Tensor
 from sparse_dit.backends.x86 import INSTRUCTION_SETS, threads
 from sparse_dit.backends.x86.program import FLOATS, INDEX, INDICES, Program, Value
 from sparse_dit.core.blocks import count_blocks
-from sparse_dit.core.runs import Runs
+from sparse_dit.core.windows import Windows
 
 AHEAD = 16
 """How many tokens before its turn a token is fetched."""
 SPAN = 256
-"""The heights that a thread takes at a time."""
+"""The projections that a thread takes at a time."""
 
 
-def gather_runs(tokens: Tensor, index: Tensor, run_size: int, copy: bool = True) -> Runs:
-    """As `core.runs.gather_runs`. Without `copy`, the result holds the moments and no tokens."""
+def gather_windows(tokens: Tensor, index: Tensor, window_size: int, copy: bool = True) -> Windows:
+    """As `core.windows.gather_windows`. Without `copy`, the result holds the moments and no tokens."""
     (heads, count), head_dim = index.shape, tokens.shape[2]
     ordered = tokens.new_empty(heads, count if copy else 0, head_dim)
-    mean, variance = tokens.new_empty(2, heads, count_blocks(count, run_size), head_dim)
+    mean, variance = tokens.new_empty(2, heads, count_blocks(count, window_size), head_dim)
     kernel = _runs_kernel(torch.backends.cpu.get_cpu_capability(), head_dim, copy)
-    _run(kernel, tokens, index, run_size, ordered, mean, variance)
-    return Runs(ordered, mean, variance)
+    _run(kernel, tokens, index, window_size, ordered, mean, variance)
+    return Windows(ordered, mean, variance)
 
 
-def heights(tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
-    """As `Sorter.heights`, with no copy of the tokens."""
+def projections(tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
+    """As `Sorter.projections`, with no copy of the tokens."""
     found = tokens.new_empty(index.shape)
-    kernel = _heights_kernel(torch.backends.cpu.get_cpu_capability(), tokens.shape[2])
+    kernel = _projections_kernel(torch.backends.cpu.get_cpu_capability(), tokens.shape[2])
     _run(kernel, tokens, index.flatten(1), index.shape[2], directions.contiguous(), found)
     return found
 
@@ -80,8 +80,8 @@ class _Pass:
 def _runs_kernel(instruction_set: str, head_dim: int, copy: bool) -> threads.Kernel:
     kernel = _Pass(head_dim, tables=3)
     program, (ordered, means, variances) = kernel.program, kernel.tables
-    with program.shared_loop((kernel.count + kernel.size - 1) // kernel.size) as run:
-        first = run * kernel.size
+    with program.shared_loop((kernel.count + kernel.size - 1) // kernel.size) as window:
+        first = window * kernel.size
         length = program.minimum(kernel.count - first, kernel.size)
         weight = program.splat(1.0 / program.as_float(length))
 
@@ -96,13 +96,13 @@ def _runs_kernel(instruction_set: str, head_dim: int, copy: bool) -> threads.Ker
             return [program.fma(deviation, deviation, sums[0])]
 
         mean = program.fold(length, [program.splat(0.0)], add_token)[0] * weight
-        program.store(means + run * head_dim, mean)
-        program.store(variances + run * head_dim, program.fold(length, [program.splat(0.0)], add_square)[0] * weight)
+        program.store(means + window * head_dim, mean)
+        program.store(variances + window * head_dim, program.fold(length, [program.splat(0.0)], add_square)[0] * weight)
     return program.compile(INSTRUCTION_SETS[instruction_set].features)
 
 
 @functools.cache
-def _heights_kernel(instruction_set: str, head_dim: int) -> threads.Kernel:
+def _projections_kernel(instruction_set: str, head_dim: int) -> threads.Kernel:
     kernel = _Pass(head_dim, tables=2)
     program, (directions, found) = kernel.program, kernel.tables
     with (

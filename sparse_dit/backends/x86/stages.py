@@ -13,17 +13,17 @@ from sparse_dit.core.compensation import Spreads, StandIns, bias_and_slope
 from sparse_dit.core.ordering.clusters import Side, Sorter, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
-from sparse_dit.core.runs import Runs
 from sparse_dit.core.selection import Selection
 from sparse_dit.core.stages import Stages, attend_pinned_rows, kept_units
+from sparse_dit.core.windows import Windows
 
 
 class X86Stages(Stages):
     def cluster(self, query: Side, key: Side) -> tuple[Tensor, Tensor]:
         return cluster_orders(query, key, X86Sorter())
 
-    def gather_runs(self, tokens: Tensor, index: Tensor, run_size: int) -> Runs:
-        return passes.gather_runs(tokens, index, run_size)
+    def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> Windows:
+        return passes.gather_windows(tokens, index, window_size)
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
         return scoring.mean_shares(query, mean_key, lift, own, scale, raise_own_groups)
@@ -33,26 +33,26 @@ class X86Stages(Stages):
         budget, row_size = call.budget, call.budget.block_shape[0]
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         places = query_index[:, budget.free_queries]
-        rows = passes.gather_runs(call.query, places, row_size, copy=False)
-        key, value = (passes.gather_runs(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
-        kept = from_bits(selection.bits, selection.trust.weight.shape[1])
+        rows = passes.gather_windows(call.query, places, row_size, copy=False)
+        key, value = (passes.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
+        kept = from_bits(selection.bits, selection.limits.weight.shape[1])
 
         (keys, mean_key, key_variance), (values, mean_value, value_variance) = (
-            _free_groups(runs, budget) for runs in (key, value)
+            _free_groups(windows, budget) for windows in (key, value)
         )
         value_squares = (value_variance + mean_value.square()).sum(-1)
         spreads = Spreads(rows.variance + rows.mean.square(), key_variance, value_squares)
-        bias, slope = bias_and_slope(spreads, keys - mean_key[:, :, None], values, kept, selection.trust, call.scale)
+        bias, slope = bias_and_slope(spreads, keys - mean_key[:, :, None], values, kept, selection.limits, call.scale)
         tensors = call.query, key.tokens, value.tokens, call.output, kept_units(kept, budget)
         stand_ins = StandIns(mean_key, mean_value, bias, slope, row_size)
         attend_at(places, *tensors, (row_size, budget.unit), call.scale, stand_ins=stand_ins)
         attend_pinned_rows(call, query_index, key.tokens, value.tokens)
 
 
-def _free_groups(runs: Runs, budget: Budget) -> Runs:
+def _free_groups(windows: Windows, budget: Budget) -> Windows:
     """Their tokens are [heads, groups, GROUP_SIZE, head_dim]."""
-    tokens = runs.tokens[:, budget.free_keys].unflatten(1, (-1, GROUP_SIZE))
-    return Runs(tokens, runs.mean[:, budget.free_groups], runs.variance[:, budget.free_groups])
+    tokens = windows.tokens[:, budget.free_keys].unflatten(1, (-1, GROUP_SIZE))
+    return Windows(tokens, windows.mean[:, budget.free_groups], windows.variance[:, budget.free_groups])
 
 
 def raise_own_groups(logits: Tensor, group: Tensor, least: Tensor) -> Tensor:
@@ -61,17 +61,17 @@ def raise_own_groups(logits: Tensor, group: Tensor, least: Tensor) -> Tensor:
 
 
 class X86Sorter(Sorter):
-    def heights(self, tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
-        return passes.heights(tokens, index, directions)
+    def projections(self, tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
+        return passes.projections(tokens, index, directions)
 
-    def argsort(self, heights: Tensor) -> Tensor:
+    def argsort(self, projections: Tensor) -> Tensor:
         """Of float32 with no NaN. NumPy sorts integers with vector instructions, some five times as fast as torch.
 
-        Each integer holds a height's bits above its position, which breaks the ties.
+        Each integer holds a projection's bits above its position, which breaks the ties.
         """
         # Adding zero makes -0 equal to 0. A negative float's other bits count the wrong way, so they are flipped.
-        bits = (heights + 0.0).view(torch.int32)
+        bits = (projections + 0.0).view(torch.int32)
         ascending = bits ^ (bits >> 31 & 0x7FFF_FFFF)
-        packed = ascending.long() << 32 | torch.arange(heights.shape[-1], device=heights.device)
+        packed = ascending.long() << 32 | torch.arange(projections.shape[-1], device=projections.device)
         packed.numpy().sort()
         return packed & 0xFFFF_FFFF

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparse_dit.core.ordering.halving import levels
 from sparse_dit.core.packing import take
-from sparse_dit.core.runs import for_estimates
+from sparse_dit.core.windows import for_estimates
 
 SAMPLES = 128
 """Tokens of a segment from which its direction is estimated."""
@@ -37,12 +37,12 @@ class Side(NamedTuple):
 class Sorter:
     """Sorts each segment along its direction. A back end may subclass it to do that faster."""
 
-    def heights(self, tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
+    def projections(self, tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
         """Float32, for the [heads, segments, members] `index`: each member's product with its segment's direction."""
         return (directions @ take(tokens, index.flatten(1)).unflatten(1, index.shape[1:]).mT)[..., 0, :].float()
 
-    def argsort(self, heights: Tensor) -> Tensor:
-        return heights.argsort(dim=-1, stable=True)
+    def argsort(self, projections: Tensor) -> Tensor:
+        return projections.argsort(dim=-1, stable=True)
 
 
 PLAIN_SORTER = Sorter()
@@ -81,7 +81,7 @@ def cluster_order(
 ) -> Tensor:
     """An int32 permutation [heads, tokens] under which each block, and each leaf in it, holds similar tokens."""
     heads, count, _ = tokens.shape
-    # Centred once, so that heights keep their digits in half precision.
+    # Centred once, so that projections keep their digits in half precision.
     tokens = for_estimates(tokens)
     tokens = tokens - tokens.index_select(1, _metric_sample(count, tokens.device)).mean(1, keepdim=True)
     metric = metric.to(tokens.dtype)
@@ -91,8 +91,8 @@ def cluster_order(
         members, real, sampled, unpadded = _segments(bounds, tokens.device)
         index = order.index_select(1, members.flatten())
         sample = take(tokens, index.index_select(1, sampled.flatten()).int()).unflatten(1, sampled.shape)
-        height = sorter.heights(tokens, index.int().unflatten(1, members.shape), _direction(sample, metric))
-        rank = sorter.argsort(torch.where(real, height.nan_to_num(), torch.inf))
+        projection = sorter.projections(tokens, index.int().unflatten(1, members.shape), _direction(sample, metric))
+        rank = sorter.argsort(torch.where(real, projection.nan_to_num(), torch.inf))
         order = index.view_as(rank).gather(-1, rank).flatten(1).index_select(1, unpadded)
     return order.to(torch.int32)
 
@@ -108,14 +108,14 @@ def _direction(sample: Tensor, metric: Tensor) -> Tensor:
     gram = sample @ stretched.mT
     gram /= gram.diagonal(dim1=-2, dim2=-1).amax(-1).clamp(min=1e-30)[..., None, None]
     # Each search is a row: a CPU multiplies a few long rows twice as fast as a few long columns.
-    heights = gram[..., :: max(gram.shape[-1] // STARTS, 1), :]
+    projections = gram[..., :: max(gram.shape[-1] // STARTS, 1), :]
     for _ in range(POWER_STEPS):
-        heights = heights @ gram
+        projections = projections @ gram
     for _ in range(SIGN_STEPS):
-        heights = heights.sign() @ gram
-    heights = heights.float()
-    best = heights.abs().sum(-1, keepdim=True).argmax(-2, keepdim=True)
-    sides = heights.gather(-2, best.expand(*best.shape[:-1], heights.shape[-1])).sign()
+        projections = projections.sign() @ gram
+    projections = projections.float()
+    best = projections.abs().sum(-1, keepdim=True).argmax(-2, keepdim=True)
+    sides = projections.gather(-2, best.expand(*best.shape[:-1], projections.shape[-1])).sign()
     # Searches often end on one direction or its opposite, and rounding must not decide which is taken.
     return torch.where(sides[..., :1] < 0, -sides, sides).to(stretched.dtype) @ stretched
 

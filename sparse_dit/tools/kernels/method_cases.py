@@ -12,7 +12,7 @@ from sparse_dit.core import compensation
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Trust
+from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import pack, source_index, take
 from sparse_dit.core.selection import with_pins
@@ -104,9 +104,9 @@ def _clustered_error(bench: Bench, call: Call, stages: Stages) -> float:
     pins = budget.free_keys.start // GROUP_SIZE, count_blocks(budget.key_tokens - budget.free_keys.stop, GROUP_SIZE)
     probes, exact, exact_lse = bench.masked(query, key, value, with_pins(kept, *pins), (row_size, GROUP_SIZE))
 
-    trust = Trust(*(part.cpu() for part in selection.trust))
+    limits = OutlierLimits(*(part.cpu() for part in selection.limits))
     stand_ins = compensation.summarise(
-        split_blocks(query, row_size), query.shape[1], keys, values, kept, trust, call.scale
+        split_blocks(query, row_size), query.shape[1], keys, values, kept, limits, call.scale
     )
     stand_ins = stand_ins._replace(bias=stand_ins.bias[:, probes // row_size], row_size=1)
     skipped, skipped_lse = compensation.attend_stand_ins(query[:, probes], stand_ins, call.scale)

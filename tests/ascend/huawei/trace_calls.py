@@ -15,14 +15,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sparse_dit import SparseAttention, SparseAttnProcessor
-from sparse_dit.runtime import pace
+from sparse_dit.runtime import step_timer
 
 A2 = 223
 for module in (torch_npu.npu, *(each for name, each in sys.modules.items() if name.startswith("torch_npu."))):
     if "get_soc_version" in getattr(module, "__dict__", ()):
         module.get_soc_version = lambda: A2
 torch.npu.is_current_stream_capturing = lambda: False
-pace._now = lambda device: time.perf_counter()
+step_timer._now = lambda device: time.perf_counter()
 # torch-npu's own `argsort` rejects fake storage. On a card it is this same sort.
 torch.Tensor.argsort = lambda self, dim=-1, stable=False: self.sort(dim=dim, stable=stable).indices
 

@@ -17,7 +17,7 @@ class Mark(NamedTuple):
     sparse_calls: int
 
 
-class Pace:
+class StepTimer:
     """Whole steps are timed, because most dense calls go to the model's own attention, out of our sight."""
 
     def __init__(self) -> None:

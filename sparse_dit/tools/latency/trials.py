@@ -1,4 +1,4 @@
-"""Dense against sparse latency: alternating timed runs of one pipeline."""
+"""Dense against sparse latency: alternating trials of one pipeline."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Protocol:
 def measure_latency(
     runner: Runner, config: SparseConfig, protocol: Protocol, announce: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    """Yield the results so far after every timed run. They are `complete` in the last."""
+    """Yield the results so far after every trial. They are `complete` in the last."""
     announce("finding the fastest dense kernel")
     baseline = runner.baseline(protocol.warmup_blocks)
     results: dict[str, Any] = {

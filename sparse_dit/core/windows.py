@@ -1,4 +1,4 @@
-"""Runs of consecutive tokens, and their moments. Tensors are [heads, tokens, head_dim]."""
+"""Windows of consecutive tokens, and their moments. Tensors are [heads, tokens, head_dim]."""
 
 from typing import NamedTuple
 
@@ -12,23 +12,23 @@ CPU_CHUNK_ELEMENTS, DEVICE_CHUNK_ELEMENTS = 1 << 19, 1 << 26
 """Bound each temporary that grows with the square of the length: a CPU wants it in its cache."""
 
 
-class Runs(NamedTuple):
-    """Tokens in order, and each run's float32 mean and variance, channel by channel."""
+class Windows(NamedTuple):
+    """Tokens in order, and each window's float32 mean and variance, channel by channel."""
 
     tokens: Tensor
     mean: Tensor
     variance: Tensor
 
 
-def gather_runs(tokens: Tensor, index: Tensor, run_size: int) -> Runs:
+def gather_windows(tokens: Tensor, index: Tensor, window_size: int) -> Windows:
     ordered = take(tokens, index)
-    mean = block_means(ordered, run_size)
-    runs = split_blocks(for_estimates(ordered), run_size)
-    deviation = runs - mean[:, :, None].to(runs.dtype)
-    if missing := -ordered.shape[1] % run_size:
+    mean = block_means(ordered, window_size)
+    windows = split_blocks(for_estimates(ordered), window_size)
+    deviation = windows - mean[:, :, None].to(windows.dtype)
+    if missing := -ordered.shape[1] % window_size:
         deviation[:, -1, -missing:] = 0
     squares = deviation.square_().sum(2, dtype=torch.float32)
-    return Runs(ordered, mean, squares / block_lengths(ordered.shape[1], run_size, ordered.device)[:, None])
+    return Windows(ordered, mean, squares / block_lengths(ordered.shape[1], window_size, ordered.device)[:, None])
 
 
 def for_estimates(tokens: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from sparse_dit import SparseAttention
 @pytest.mark.parametrize(("sparse_s", "expected"), [(0.5, None), (1.02, None), (1.5, "1.50 times as long")])
 def test_slower_sparse_steps_are_reported_with_the_setting_to_change(monkeypatch, sparse_s, expected):
     now = [0.0]
-    monkeypatch.setattr("sparse_dit.runtime.pace._now", lambda device: now[0])
+    monkeypatch.setattr("sparse_dit.runtime.step_timer._now", lambda device: now[0])
     attention = SparseAttention(min_tokens=0, dense_layers=0, dense_steps=2)
     for step in range(6):
         attention.set_step(step, 6)

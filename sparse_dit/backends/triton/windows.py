@@ -1,4 +1,4 @@
-"""`core.runs.gather_runs` in one kernel: tokens are copied into their order, and summarised on the way."""
+"""`core.windows.gather_windows` in one kernel: tokens are copied into their order, and summarised on the way."""
 
 from typing import NamedTuple
 
@@ -14,18 +14,18 @@ STEP = tl.constexpr(32)
 
 
 class Moments(NamedTuple):
-    """Of each run. All but the mean are float32 and contiguous."""
+    """Of each window. All but the mean are float32 and contiguous."""
 
     mean: Tensor
     variance: Tensor
     totals: Tensor
-    """[heads, runs, 2]: over all channels, the variance and the mean square."""
+    """[heads, windows, 2]: over all channels, the variance and the mean square."""
     longest: Tensor | None
-    """[heads, runs]: the largest norm of a token, if asked for. It covers every run, summarised or not."""
+    """[heads, windows]: the largest norm of a token, if asked for. It covers every window, summarised or not."""
 
 
 @kernel
-def _gather_runs(
+def _gather_windows(
     tokens_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
@@ -36,7 +36,7 @@ def _gather_runs(
     ordered_ptr,
     ordered_stride: tl.int64,
     padded_count: tl.int32,
-    run_size: tl.int32,
+    window_size: tl.int32,
     mean_ptr,
     mean_stride: tl.int64,
     variance_ptr,
@@ -46,16 +46,16 @@ def _gather_runs(
     summarised: tl.int32,
     HEAD_DIM: tl.constexpr,
 ):
-    run, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
-    source, first = head % source_heads, run * run_size
+    window, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
+    source, first = head % source_heads, window * window_size
     index_ptr += head * index_stride
-    # Moments about one of the run's own tokens do not cancel, however far the run lies from zero.
+    # Moments about one of the window's own tokens do not cancel, however far the window lies from zero.
     origin_index = tl.load(index_ptr + tl.minimum(first + tl.arange(0, 1), count - 1))
     origin = tl.load(tokens_ptr + token_offsets(source, head_stride, origin_index, token_stride, HEAD_DIM))
     origin = origin.to(tl.float32)
     total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
     squared_norms = tl.zeros([STEP], tl.float32)
-    for start in range(first, tl.minimum(first + run_size, padded_count), STEP):
+    for start in range(first, tl.minimum(first + window_size, padded_count), STEP):
         positions = start + tl.arange(0, STEP)
         # Past the end the origin is read again, which adds nothing to the moments.
         index = tl.load(index_ptr + tl.where(positions < count, positions, tl.minimum(first, count - 1)))
@@ -71,10 +71,10 @@ def _gather_runs(
         squares += tl.sum(deviation * deviation, 0)
 
     if longest_ptr is not None:
-        tl.store(longest_ptr + head * tl.num_programs(0) + run, tl.sqrt(tl.max(squared_norms)))
-    place = run - first_summarised
+        tl.store(longest_ptr + head * tl.num_programs(0) + window, tl.sqrt(tl.max(squared_norms)))
+    place = window - first_summarised
     if (place >= 0) & (place < summarised):
-        length = tl.maximum(tl.minimum(count - first, run_size), 1)
+        length = tl.maximum(tl.minimum(count - first, window_size), 1)
         offset = total / length
         mean, variance = offset + tl.sum(origin, 0), tl.maximum(squares / length - offset * offset, 0.0)
         tl.store(mean_ptr + head * mean_stride * 8 + place * HEAD_DIM + channels, mean.to(mean_ptr.dtype.element_ty))
@@ -83,16 +83,16 @@ def _gather_runs(
         tl.store(totals_ptr + (head * summarised + place) * 2 + 1, tl.sum(mean * mean + variance))
 
 
-def gather_runs(
+def gather_windows(
     tokens: Tensor,
     index: Tensor,
-    run_size: int,
+    window_size: int,
     ordered: Tensor | None,
     mean: Tensor,
-    first_run: int = 0,
+    first_window: int = 0,
     find_longest: bool = False,
 ) -> Moments:
-    """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the run `first_run` on.
+    """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the window `first_window` on.
 
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
     The index may list the heads several times over.
@@ -100,9 +100,9 @@ def gather_runs(
     padded_count = index.shape[1] if ordered is None else ordered.shape[1]
     variance = mean.new_empty(mean.shape, dtype=torch.float32)
     totals = variance.new_empty(*mean.shape[:2], 2)
-    runs = max(count_blocks(padded_count, run_size), first_run + mean.shape[1])
-    longest = variance.new_empty(len(index), runs) if find_longest else None
-    _gather_runs[runs, len(index)](
+    windows = max(count_blocks(padded_count, window_size), first_window + mean.shape[1])
+    longest = variance.new_empty(len(index), windows) if find_longest else None
+    _gather_windows[windows, len(index)](
         tokens,
         *vector_strides(tokens),
         source_heads=tokens.shape[0],
@@ -112,13 +112,13 @@ def gather_runs(
         ordered_ptr=ordered,
         ordered_stride=0 if ordered is None else ordered.stride(0) // 8,
         padded_count=padded_count,
-        run_size=run_size,
+        window_size=window_size,
         mean_ptr=mean,
         mean_stride=mean.stride(0) // 8,
         variance_ptr=variance,
         totals_ptr=totals,
         longest_ptr=longest,
-        first_summarised=first_run,
+        first_summarised=first_window,
         summarised=mean.shape[1],
         HEAD_DIM=tokens.shape[-1],
         num_warps=1,
