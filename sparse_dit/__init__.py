@@ -8,15 +8,15 @@ The exports load on first use, because importing torch and diffusers takes secon
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sparse_dit.pipelines.import_hook import add_pipeline_method
-from sparse_dit.pipelines.migration import add_former_modules
+from sparse_dit.hosts.diffusers.import_hook import add_pipeline_method
+from sparse_dit.migration import find_former_modules
 
 if TYPE_CHECKING:
     from sparse_dit.api.attention import SparseAttention
     from sparse_dit.api.functions import block_sparse_attention, sparse_attention
     from sparse_dit.config import SparseConfig
-    from sparse_dit.pipelines.families import register_model
-    from sparse_dit.pipelines.processor import SparseAttnProcessor
+    from sparse_dit.hosts.diffusers.families import register_model
+    from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
     from sparse_dit.tools.accuracy.built_pipeline import compare
 
 __version__ = "0.1.0"
@@ -33,11 +33,11 @@ __all__ = [
 
 _HOMES = {
     "SparseAttention": "api.attention",
-    "SparseAttnProcessor": "pipelines.processor",
+    "SparseAttnProcessor": "hosts.diffusers.processor",
     "SparseConfig": "config",
     "block_sparse_attention": "api.functions",
     "compare": "tools.accuracy.built_pipeline",
-    "register_model": "pipelines.families",
+    "register_model": "hosts.diffusers.families",
     "sparse_attention": "api.functions",
 }
 
@@ -53,4 +53,4 @@ def __dir__() -> list[str]:
 
 
 add_pipeline_method()
-add_former_modules()
+find_former_modules()

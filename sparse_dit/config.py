@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from sparse_dit.pickling import pickled_by_name
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import write_atomic
@@ -83,6 +84,7 @@ def _setting(default: Any, parse: _Parser, help: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": help})
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class SparseConfig:
     """The settings of sparse attention, checked and normalised on construction.

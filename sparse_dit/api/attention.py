@@ -11,12 +11,14 @@ from sparse_dit import backends
 from sparse_dit.api.arguments import Lengths, heads_first, make_layouts, whole_number
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
 from sparse_dit.core.inputs import traced_autocast
+from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.handles import OPERATOR_TAGS, new_handle, owner_of
 from sparse_dit.runtime.run import Place, Run, Warner, pairs_in_call, refuse_graph_capture
 from sparse_dit.runtime.stats import Stats, Tally
 
 
+@pickled_by_name
 class SparseAttention:
     """Owns one run at a time: its step, which calls are dense, what is held between steps, and the stats.
 

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if request.model is not None and requests[0].prompt is None:
         raise InputError(f"say what {request.model} should show with --prompt TEXT, or --prompts FILE")
 
-    from sparse_dit.pipelines.processor import SparseAttnProcessor
+    from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
     from sparse_dit.tools.loading import calling, distributed
     from sparse_dit.tools.loading import checkpoints as loading
     from sparse_dit.tools.loading.devices import check_backend

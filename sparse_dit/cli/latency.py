@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     config = flags.for_the_demo(config, request) if blueprint is None else config
     path, is_folder = check_output(args.output, [".json"])
 
-    from sparse_dit.pipelines.processor import suspended
+    from sparse_dit.hosts.diffusers.processor import suspended
     from sparse_dit.tools.latency.text import heading, mode_text
     from sparse_dit.tools.latency.trials import Protocol, measure_latency
     from sparse_dit.tools.loading.devices import check_backend

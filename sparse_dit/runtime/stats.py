@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime.engine import Result
 from sparse_dit.runtime.route import Route
 from sparse_dit.runtime.step_timer import StepTimer
 
 
+@pickled_by_name
 @dataclass(frozen=True)
 class Stats:
     """The calls of the attached self-attention layers in one run."""

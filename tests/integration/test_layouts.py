@@ -13,9 +13,9 @@ from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_DIM, TEXT_LEN, motif_transfo
 from integration.harness import attach, build, first_pass, make_processor, needs
 from sparse_dit import backends
 from sparse_dit.core.layout import Layout
-from sparse_dit.pipelines import geometry, routing
-from sparse_dit.pipelines.geometry import Geometry
-from sparse_dit.pipelines.padding import read_padding
+from sparse_dit.hosts.diffusers import geometry, routing
+from sparse_dit.hosts.diffusers.geometry import Geometry
+from sparse_dit.runtime.padding import read_padding
 
 SPARSE_FAMILIES = [name for name in FAMILIES if name != "skyreels_v2_diffusion_forcing"]
 

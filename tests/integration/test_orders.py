@@ -8,8 +8,8 @@ import torch
 from tiny_pipes import run
 
 from integration.harness import Stop, attach, bare_wan, build, make_processor
-from sparse_dit.pipelines.samples import Samples
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.samples import Samples
 
 pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from integration.harness import needs
-from sparse_dit.pipelines.ulysses import in_natural_order
+from sparse_dit.hosts.diffusers.ulysses import in_natural_order
 
 HERE = Path(__file__).parent
 

@@ -8,7 +8,7 @@ from torch import nn
 from integration.harness import bare_wan, make_processor
 from sparse_dit import register_model
 from sparse_dit.core.layout import Layout
-from sparse_dit.pipelines import families
+from sparse_dit.hosts.diffusers import families
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
-from sparse_dit.pipelines.processor import SparseAttnProcessor
+from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy.conclusion import Table, conclude, parse_min_psnr

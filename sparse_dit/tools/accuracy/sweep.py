@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.pipelines.processor import suspended
+from sparse_dit.hosts.diffusers.processor import suspended
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy.comparison import write_comparison
 from sparse_dit.tools.accuracy.grid import labels

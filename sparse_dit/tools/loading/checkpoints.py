@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 
 from sparse_dit.demo.pipeline import WEIGHTS, DemoPipeline
-from sparse_dit.pipelines.families import FAMILIES
+from sparse_dit.hosts.diffusers.families import FAMILIES
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import shown
 from sparse_dit.tools.loading.arguments import with_defaults

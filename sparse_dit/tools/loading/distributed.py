@@ -12,7 +12,7 @@ import diffusers
 import torch
 import torch.distributed as dist
 
-from sparse_dit.pipelines.attachment import denoisers
+from sparse_dit.hosts.diffusers.attachment import denoisers
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.loading.devices import choose_device, make_current
 

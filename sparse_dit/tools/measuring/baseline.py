@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from sparse_dit.core.inputs import checked_inputs, checked_scale
-from sparse_dit.pipelines.attachment import denoisers
+from sparse_dit.hosts.diffusers.attachment import denoisers
 from sparse_dit.tools.measuring.dense import CUDA_KERNELS, on_cuda_kernels, other_kernels, time_kernels
 from sparse_dit.tools.measuring.stacks import first_blocks
 from sparse_dit.tools.measuring.timing import measure

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.pipelines.processor import SparseAttnProcessor
+from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
 from sparse_dit.tools.loading.arguments import call_values, parameters_of
 from sparse_dit.tools.loading.calling import call_pipeline, generate_clip
 from sparse_dit.tools.loading.request import Request

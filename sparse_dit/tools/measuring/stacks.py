@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from sparse_dit.pipelines.attachment import denoisers
-from sparse_dit.pipelines.families import family_of
+from sparse_dit.hosts.diffusers.attachment import denoisers
+from sparse_dit.hosts.diffusers.families import family_of
 from sparse_dit.text.errors import InputError
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sparse_dit.pipelines.bars import ObservedBar, steps_of
+from sparse_dit.hosts.diffusers.bars import ObservedBar, steps_of
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.measuring.timing import clock
 

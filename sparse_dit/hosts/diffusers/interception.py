@@ -10,9 +10,9 @@ from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
 from sparse_dit.core.inputs import traced_autocast
-from sparse_dit.pipelines import compiled
-from sparse_dit.pipelines.layer import Layer
-from sparse_dit.pipelines.ulysses import PARALLEL_KEYWORDS
+from sparse_dit.hosts.diffusers import compiled
+from sparse_dit.hosts.diffusers.layer import Layer
+from sparse_dit.hosts.diffusers.ulysses import PARALLEL_KEYWORDS
 from sparse_dit.runtime.reasons import BLOCK_MASK, GRADIENTS, NOT_PLAIN, UNKNOWN_KEYWORD, UNSUPPORTED_MASK
 
 active = threading.local()

@@ -1,4 +1,4 @@
-"""Adds `set_attn_processor` to diffusers' pipelines, without importing diffusers. Our only global side effect."""
+"""Adds `set_attn_processor` to diffusers' pipelines, without importing diffusers."""
 
 import importlib.abc
 import sys

@@ -1,53 +1,57 @@
-"""Opens the pickles of format 1, which name private classes in modules that have since moved.
+"""Opens the pickles of formats 1 and 2, which name modules that have since moved.
 
-Those modules exist only as the placeholders made here. They load nothing until a pickle asks them for a name.
+Such a module is made when a pickle imports it, and holds nothing until the pickle asks it for a name.
 """
 
 import importlib
+import importlib.abc
 import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_FORMER_MODULES = (
+from sparse_dit import pickling
+
+_FORMAT_1_MODULES = (
     *("models", "stats", "engine", "layout", "processor", "attention", "operator", "ordering", "ordering.slot"),
     "integration",
     *(f"integration.{name}" for name in ("attachment", "forward", "geometry", "layer", "progress", "run", "samples")),
 )
-_MOVED = {
-    "Stats": "runtime.stats.Stats",
-    "SparseAttnProcessor": "pipelines.processor.SparseAttnProcessor",
-    "sparse_attention": "api.functions.sparse_attention",
-    "block_sparse_attention": "api.functions.block_sparse_attention",
-    "warn_if_unattached": "pipelines.attachment.warn_if_unattached",
-    "_before": "pipelines.hooks.before_pass",
-    "_after": "pipelines.hooks.after_pass",
-}
+_FORMAT_2_MODULES = ("pipelines", "pipelines.hooks", "pipelines.pickling", "pipelines.processor")
+_FORMER_MODULES = {f"sparse_dit.{name}" for name in (*_FORMAT_1_MODULES, *_FORMAT_2_MODULES)}
+
+_RENAMED = {"_before": "before_pass", "_after": "after_pass"}
+_FUNCTIONS = ("sparse_attention", "block_sparse_attention")
 _DROPPED = {
     *("Family", "Layer", "Run", "Tally", "Samples", "Sample", "OrderSlot", "Order", "Geometry", "Forward", "Layout"),
     *("wan", "wan_vace", "hunyuan", "cogvideox", "mochi", "ltx", "ltx2", "minimax_h3", "flux", "qwen_image", "sd3"),
+    "warn_if_unattached",
 }
 
 
-def add_former_modules() -> None:
-    for name in _FORMER_MODULES:
-        module = ModuleType(f"sparse_dit.{name}", __doc__)
+def find_former_modules() -> None:
+    """Let Python import the former modules. It asks this finder last, so only for a name that nothing else has."""
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.append(_Finder())
+
+
+class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if name in _FORMER_MODULES else None
+
+    def exec_module(self, module: ModuleType) -> None:
         module.__getattr__ = _former_name  # type: ignore[method-assign]
-        sys.modules.setdefault(module.__name__, module)
 
 
 def _former_name(name: str) -> Any:
-    if name in _MOVED:
-        return _load(_MOVED[name])
     if name in _DROPPED:
         return _Dropped
     if name in _CONVERTED:
         return _CONVERTED[name]
-    raise AttributeError(name)
-
-
-def _load(path: str) -> Any:
-    module, name = path.rsplit(".", 1)
-    return getattr(importlib.import_module(f"sparse_dit.{module}"), name)
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module("sparse_dit"), name)
+    return getattr(pickling, _RENAMED.get(name, name))
 
 
 class _Dropped:
@@ -60,14 +64,14 @@ class _Dropped:
         pass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load("pipelines.pickling.restore_nothing"), ()
+        return pickling.restore_nothing, ()
 
 
-def _converted(restore: str, arguments: Any) -> type:
+def _converted(restore: str, arguments: Callable[[dict[str, Any]], list[Any]]) -> type:
     """A class whose instances turn into what `restore` makes of their pickled state."""
 
     def become(self: object, state: dict[str, Any]) -> None:
-        current = _load(f"pipelines.pickling.{restore}")(*arguments(state))
+        current = getattr(pickling, restore)(*arguments(state))
         self.__class__, self.__dict__ = type(current), vars(current)
 
     return type(restore, (), {"__setstate__": become})

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-from sparse_dit.pipelines.bars import ObservedBar, steps_of
+from sparse_dit.hosts.diffusers.bars import ObservedBar, steps_of
 
 _LOOP = "_sparse_dit_loop"
 _NOTES = "_sparse_dit_notes"

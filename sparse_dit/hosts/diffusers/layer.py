@@ -10,10 +10,10 @@ from torch import Tensor
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.inputs import autocast_inputs
 from sparse_dit.core.layout import Layout
-from sparse_dit.pipelines import ulysses
-from sparse_dit.pipelines.forward import Forward
-from sparse_dit.pipelines.generation import Generations
-from sparse_dit.pipelines.progress import current_loop
+from sparse_dit.hosts.diffusers import ulysses
+from sparse_dit.hosts.diffusers.forward import Forward
+from sparse_dit.hosts.diffusers.generation import Generations
+from sparse_dit.hosts.diffusers.progress import current_loop
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.handles import new_handle
 from sparse_dit.runtime.run import Place, pairs_in_call, refuse_graph_capture

@@ -1,7 +1,4 @@
-"""What a pickle or a `deepcopy` of an attached pipeline holds of us: a versioned config, and no class.
-
-Pickles refer to the `restore` functions by name, so they stay in this module and keep their parameters.
-"""
+"""What a pickle or a `deepcopy` of an attached pipeline holds of us: a versioned config, and no class."""
 
 import copyreg
 from typing import Any
@@ -9,25 +6,30 @@ from typing import Any
 from torch import nn
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.pipelines.attachment import Attachment, warn_if_unattached
-from sparse_dit.pipelines.generation import Generations
-from sparse_dit.pipelines.layer import Layer
-from sparse_dit.pipelines.progress import BarWatcher
+from sparse_dit.hosts.diffusers.attachment import Attachment, warn_if_unattached
+from sparse_dit.hosts.diffusers.generation import Generations
+from sparse_dit.hosts.diffusers.layer import Layer
+from sparse_dit.hosts.diffusers.progress import BarWatcher
+from sparse_dit.pickling import pickled_by_name
 
 
+@pickled_by_name
 def restore_settings(document: dict[str, Any]) -> Generations:
     return Generations(SparseConfig.from_dict(document))
 
 
+@pickled_by_name
 def restore_attachment(model: nn.Module, settings: Generations, through_pipeline: bool) -> Attachment:
     """It finds its layers again in the model's first pass."""
     return Attachment(model, settings, through_pipeline)
 
 
+@pickled_by_name
 def restore_progress_bar(pipe: Any, settings: Generations | None, overridden: Any) -> BarWatcher:
     return BarWatcher(pipe, settings, warn_if_unattached, overridden)
 
 
+@pickled_by_name
 def restore_nothing() -> Any:
     return None
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.layout import Layout
-from sparse_dit.pipelines.families import Family
-from sparse_dit.pipelines.generation import Generation
-from sparse_dit.pipelines.geometry import Arguments, Geometry
-from sparse_dit.pipelines.padding import read_padding
+from sparse_dit.hosts.diffusers.families import Family
+from sparse_dit.hosts.diffusers.generation import Generation
+from sparse_dit.hosts.diffusers.geometry import Arguments, Geometry
+from sparse_dit.runtime.padding import read_padding
 from sparse_dit.runtime.reasons import UNKNOWN_LAYOUT, UNSUPPORTED_MASK
 
 _MOST_COMPARED = 1 << 19

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 
-from sparse_dit.pipelines.layer import Layer, LayerCall
+from sparse_dit.hosts.diffusers.layer import Layer, LayerCall
 from sparse_dit.runtime.handles import OPERATOR_TAGS, owner_of
 
 SDPA = "scaled_dot_product_attention"

@@ -6,9 +6,9 @@ from typing import Any
 
 from sparse_dit.api.attention import SparseAttention
 from sparse_dit.config import SparseConfig
-from sparse_dit.pipelines.progress import Loop, current_loop, notes_of_pipeline_call
-from sparse_dit.pipelines.samples import Samples
+from sparse_dit.hosts.diffusers.progress import Loop, current_loop, notes_of_pipeline_call
 from sparse_dit.runtime.run import Observer, Run, Warner
+from sparse_dit.runtime.samples import Samples
 from sparse_dit.runtime.stats import Stats, Tally
 
 _TICKS = itertools.count()

@@ -12,11 +12,12 @@ from torch import nn
 from sparse_dit import backends
 from sparse_dit.api.attention import checked_step
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
-from sparse_dit.pipelines import pickling  # noqa: F401 (says how an attached pipeline is pickled)
-from sparse_dit.pipelines.attachment import Attachment, denoisers, warn_if_unattached
-from sparse_dit.pipelines.generation import Generations
-from sparse_dit.pipelines.hooks import ATTACHMENT
-from sparse_dit.pipelines.progress import BarWatcher
+from sparse_dit.hosts.diffusers import restoring  # noqa: F401 (says how an attached pipeline is pickled)
+from sparse_dit.hosts.diffusers.attachment import Attachment, denoisers, warn_if_unattached
+from sparse_dit.hosts.diffusers.generation import Generations
+from sparse_dit.hosts.diffusers.hooks import ATTACHMENT
+from sparse_dit.hosts.diffusers.progress import BarWatcher
+from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime.stats import Stats
 from sparse_dit.text.errors import InputError
 
@@ -43,6 +44,7 @@ def suspended(target: Any) -> Iterator[None]:
             watcher.install()
 
 
+@pickled_by_name
 class SparseAttnProcessor:
     """Makes the video self-attention of a diffusers pipeline or transformer sparse.
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from torch import nn
 
-from sparse_dit.pipelines import geometry
-from sparse_dit.pipelines.geometry import Arguments, Geometry
+from sparse_dit.hosts.diffusers import geometry
+from sparse_dit.hosts.diffusers.geometry import Arguments, Geometry
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 

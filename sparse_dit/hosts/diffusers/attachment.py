@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from sparse_dit import backends
-from sparse_dit.pipelines import routing, ulysses
-from sparse_dit.pipelines.families import family_of, is_known
-from sparse_dit.pipelines.forward import Forward
-from sparse_dit.pipelines.generation import Generation, Generations
-from sparse_dit.pipelines.hooks import ATTACHMENT, after_pass, before_pass
-from sparse_dit.pipelines.layer import Layer, PassState
-from sparse_dit.pipelines.progress import current_loop
+from sparse_dit.hosts.diffusers import routing, ulysses
+from sparse_dit.hosts.diffusers.families import family_of, is_known
+from sparse_dit.hosts.diffusers.forward import Forward
+from sparse_dit.hosts.diffusers.generation import Generation, Generations
+from sparse_dit.hosts.diffusers.hooks import ATTACHMENT, after_pass, before_pass
+from sparse_dit.hosts.diffusers.layer import Layer, PassState
+from sparse_dit.hosts.diffusers.progress import current_loop
 from sparse_dit.runtime import reasons
 from sparse_dit.runtime.run import Place
 from sparse_dit.text.errors import InputError

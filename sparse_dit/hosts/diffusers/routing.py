@@ -18,10 +18,10 @@ from diffusers.hooks._helpers import AttentionProcessorRegistry
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from sparse_dit.pipelines import interception
-from sparse_dit.pipelines.compiled import SDPA, register_source
-from sparse_dit.pipelines.interception import active, inline_only
-from sparse_dit.pipelines.layer import Layer
+from sparse_dit.hosts.diffusers import interception
+from sparse_dit.hosts.diffusers.compiled import SDPA, register_source
+from sparse_dit.hosts.diffusers.interception import active, inline_only
+from sparse_dit.hosts.diffusers.layer import Layer
 from sparse_dit.runtime.reasons import BYPASSED
 from sparse_dit.text.errors import InputError
 

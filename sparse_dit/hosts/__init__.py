@@ -1,0 +1,1 @@
+"""The programs that run a model. Each only translates its own steps, layouts and calls for `runtime`."""
