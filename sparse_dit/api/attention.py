@@ -11,6 +11,7 @@ from sparse_dit import backends
 from sparse_dit.api.arguments import Lengths, heads_first, make_layouts, whole_number
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
 from sparse_dit.core.inputs import traced_autocast
+from sparse_dit.core.operator import torch_sdpa
 from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.handles import OPERATOR_TAGS, new_handle, owner_of
@@ -173,9 +174,7 @@ class SparseAttention:
             stops = torch.as_tensor(lengths, device=key.device)[:, None, None, None]
             real = torch.arange(key.shape[2], device=key.device) < stops
         grouped = query.shape[1] != key.shape[1]
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, real, scale=scale, enable_gqa=grouped
-        )
+        output = torch_sdpa(query, key, value, real, scale=scale, enable_gqa=grouped)
         output = output if real is None else output * real.mT
         return output.transpose(1, 2) if layout == "bshd" else output
 

@@ -70,8 +70,6 @@ def sparse_attention(
         backend = backends.load(route.backend.name) if too_short else route.backend
         output = engine.attend_dense(query, key, value, layouts, backend, scale)
     else:
-        budgets = engine.budgets(query, layouts, config, route) if grid is not None else []
-        notes += [engine.overdrawn_warning(budget, config.sparsity) for budget in budgets if budget.overdrawn][:1]
         output = engine.attend(query, key, value, layouts, config, route, scale).output
     for note in filter(None, notes):
         warnings.warn(note, stacklevel=2)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 BlockShape = tuple[int, int]
 
+torch_sdpa = torch._C._nn.scaled_dot_product_attention
+"""torch's own SDPA. The name in `torch.nn.functional` may hold another kernel, or one of our functions."""
+
 
 class Operator(ABC):
     """One implementation of block-sparse attention. The caller has validated every argument."""
@@ -52,4 +55,4 @@ class Operator(ABC):
     def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Unmasked attention, by the fastest kernel that goes with this back end."""
         grouped = query.shape[1] != key.shape[1]
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped)
+        return torch_sdpa(query, key, value, scale=scale, enable_gqa=grouped)

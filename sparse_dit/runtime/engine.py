@@ -104,12 +104,3 @@ def _new_output(query: Tensor, layouts: Sequence[Layout]) -> Tensor:
         for start, stop in layout.padding:
             output[sample, start:stop] = 0
     return output.transpose(1, 2)
-
-
-def overdrawn_warning(budget: Budget, sparsity: float) -> str:
-    achieved = 1 - budget.kept_pairs / (budget.query_tokens * budget.key_tokens)
-    return (
-        f"the pinned blocks alone exceed the budget of sparsity={sparsity}, so the sparsity achieved is "
-        f"{achieved:.2f} and no block is left to choose, which can spoil the clip. Lower sparsity, sink_frames, "
-        "recent_frames or block_shape, or turn off dense_frame_rows"
-    )

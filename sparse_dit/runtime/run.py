@@ -148,9 +148,6 @@ class Run:
         config = self._step_config()
         assert config is not None
         budgets = engine.budgets(query, layouts, config, self.route(query, layouts[0].tokens))
-        for budget, layout in zip(budgets, layouts, strict=True):
-            if budget.overdrawn and layout.grid is not None:
-                self._explain(engine.overdrawn_warning(budget, config.sparsity), prefix="")
         return not all(budget.skips_nothing for budget in budgets)
 
     def attend(

@@ -66,7 +66,6 @@ def test_a_layer_below_min_tokens_leaves_the_longer_ones_sparse():
     assert processor.stats().sparse_calls == 2
 
 
-@pytest.mark.filterwarnings("ignore:the pinned blocks")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_stays_finite_at_the_highest_sparsity(dtype):
     pipe, kwargs = build("cogvideox")

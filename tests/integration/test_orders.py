@@ -11,8 +11,6 @@ from integration.harness import Stop, attach, bare_wan, build, make_processor
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.samples import Samples
 
-pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
-
 
 def numbered(groups):
     """Each object replaced by the order of its first appearance."""

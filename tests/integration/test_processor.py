@@ -285,7 +285,6 @@ def test_a_call_that_skips_nothing_is_the_models_own_and_the_run_says_so():
     ("settings", "warning"),
     [
         ({"min_tokens": None}, "no call of the run was sparse: fewer than min_tokens"),
-        ({"sparsity": 0.9, "sink_frames": 3}, "the pinned blocks alone"),
         ({"min_tokens": 10**6}, None),
         ({"sparsity": 0}, None),
         ({"dense_steps": "100%"}, None),

@@ -10,8 +10,6 @@ from tqdm.auto import tqdm
 
 from integration.harness import Stop, attach, bare_wan, build, make_processor, needs, sparse_result
 
-pytestmark = pytest.mark.filterwarnings("ignore:the pinned blocks")
-
 TINY = {"height": 128, "width": 128}
 
 
