@@ -23,7 +23,7 @@ def test_pooled_is_masked_attention_on_the_pins_and_the_best_pooled_blocks():
     query, key, value = clumped(2560)
     scores = query.unflatten(2, (20, 128)).mean(3) @ key.unflatten(2, (20, 128)).mean(3).mT
     scores[..., [0, 1, 19]] = torch.inf
-    mask = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(6).indices, True)
+    mask = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, scores.topk(3 + 6).indices, True)
     output = sparse_attention(query, key, value, grid=(10, 16, 16), sparsity=0.7, method="pooled", min_tokens=0)
     assert_matches(output, masked_attention(query, key, value, mask)[0])
 
@@ -134,12 +134,9 @@ def test_a_sequence_with_nothing_to_skip_is_exact(method, tokens):
     assert error_of(sparse_attention(*inputs, method=method, min_tokens=0), *inputs) < 1e-6
 
 
-def test_pins_beyond_the_budget_are_kept_with_one_warning():
-    inputs, layouts = clumped(1280), [Layout(1280, (2, 20, 32))]
-    with pytest.warns(UserWarning, match="achieved is 0.40") as caught:
-        sparse_attention(*inputs, (2, 20, 32), sparsity=0.777, min_tokens=0)
-    result = attend(inputs, layouts, sparsity=0.777)
-    assert (len(caught), result.kept_pairs / result.total_pairs) == (1, 0.6)
+def test_pins_beyond_the_budget_come_on_top_of_it():
+    result = attend(clumped(1280), [Layout(1280, (2, 20, 32))], sparsity=0.777)
+    assert result.kept_pairs / result.total_pairs == (5 + 1 + 2) / 10
 
 
 def test_a_short_sequence_runs_dense_and_says_so():

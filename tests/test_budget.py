@@ -52,25 +52,34 @@ def test_pins_and_exact_rows_count_against_the_budget():
     ("layout", "settings"),
     [
         (Layout(10_240, (2, 64, 80)), {}),
-        (Layout(10_240, (4, 32, 80)), {}),
+        (Layout(10_240, (8, 16, 80)), {}),
         (Layout(10_240, (20, 16, 32)), {"sink_frames": 3, "recent_frames": 3}),
         (Layout(10_240, (20, 16, 32)), {"recent_frames": 1, "dense_frame_rows": True}),
         (Layout(20_992, (1, 80, 128)), {}),
         (Layout(12_000, (20, 16, 32), video_start=1760), {"sink_frames": 0}),
     ],
 )
-def test_a_row_chooses_three_quarters_of_the_usual_blocks_whatever_is_pinned_or_exact(layout, settings):
-    assert (budget_of(Layout(10_240)).keep, budget_of(layout, **settings).keep) == (24, 18)
+def test_costly_pins_and_exact_tokens_come_on_top_of_the_budget(layout, settings):
+    assert (budget_of(Layout(10_240)).keep, budget_of(layout, **settings).keep) == (24, 24)
 
 
 @pytest.mark.parametrize(
     ("grid", "default", "fast", "early"),
-    [((21, 30, 52), 63, 37, 101), ((21, 45, 80), 148, 88, 236), ((16, 16, 16), 7, 4, 12), ((16, 24, 24), 16, 10, 28)],
+    [((21, 30, 52), 63, 37, 101), ((21, 45, 80), 148, 88, 236), ((33, 45, 80), 249, 139, 371)],
 )
 def test_a_long_clip_pays_for_its_pins_in_full(grid, default, fast, early):
     layout = Layout(grid[0] * grid[1] * grid[2], grid)
     assert budget_of(layout).keep == default
     assert [budget_of(layout, sparsity=sparsity, sink_frames=0).keep for sparsity in (0.85, 0.6)] == [fast, early]
+
+
+def test_pins_are_paid_for_in_full_while_that_leaves_a_row_ample_keys():
+    assert budget_of(Layout(12_800, (4, 40, 80)), sparsity=0.3).keep == 70 - 25 - 1
+
+
+def test_a_higher_sparsity_never_keeps_more():
+    keeps = [budget_of(Layout(33_000, (21, 30, 52)), sparsity=percent / 100).keep for percent in range(100)]
+    assert keeps == sorted(keeps, reverse=True)
 
 
 def test_a_sequence_too_long_to_index_exactly_is_refused():
@@ -96,7 +105,7 @@ def test_the_sparsity_is_met_to_half_a_block_unless_rows_would_starve(grid, text
     budget = budget_of(Layout(tokens, grid), block_shape, sparsity=sparsity, dense_frame_rows=dense_rows)
     excess = (budget.kept_pairs - (1 - sparsity) * tokens**2) / tokens / block_shape[1]
     assert excess >= -0.5 - 1e-9
-    fair = max(0.75 * (1 - sparsity) * (tokens - text) / block_shape[1], 1)
-    assert budget.keep >= min(fair - 0.5 - 1e-9, len(budget.free_columns))
-    assert excess <= 0.5 + 1e-9 or budget.keep <= fair + 0.5 + 1e-9
+    usual = min(1 - sparsity, 0.3) * (tokens - text) / block_shape[1]
+    assert budget.keep >= min(0.8 * usual - 0.5 - 1e-9, len(budget.free_columns))
+    assert excess <= 0.5 + 1e-9 or budget.keep <= max(usual + 0.5 + 1e-9, 1)
     assert budget.free_keys.stop <= grid[0] * grid[1] * grid[2] or not budget.free_columns

@@ -11,9 +11,11 @@ from sparse_dit.text.errors import InputError
 
 MAX_TOKENS = 1 << 24
 """Token indices pass through float32, which holds whole numbers exactly up to here."""
-FAIR_SHARE = 0.75
-"""Whatever the pins and the exact tokens cost, a row chooses at least this share of the blocks that it would choose in
-the same video with neither. A pinned first frame leaves more than that from 16 frames on, at the default sparsity."""
+AMPLE_SHARE = 0.3
+"""A row that may choose this share of the video is not short of keys, whatever was asked for."""
+MOST_CHARGE = 0.2
+"""The most that pins and exact tokens may take of a row's budget, once that is no more than ample. At the default
+sparsity a pinned first frame stays under it from about 20 frames on."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Budget:
 
     @property
     def width(self) -> int:
-        """The most blocks that a free row keeps, unless the budget is shared."""
+        """The most blocks that a free row keeps under `pooled`."""
         return self.border.left + self.keep + self.border.right
 
     @property
@@ -102,13 +104,23 @@ def _length(span: slice) -> int:
     return span.stop - span.start
 
 
+def _fair_share(spare_keys: float, density: float, video_tokens: int) -> float:
+    """The keys that a row chooses, given those that the border leaves it.
+
+    A short clip misses each block more than a long one does. So past `MOST_CHARGE` the charge falls as fast as the
+    cost rises, and a border that costs twice as much comes wholly on top.
+    """
+    cost, fair = density * video_tokens - spare_keys, min(density, AMPLE_SHARE) * video_tokens
+    return max(spare_keys, fair - max(2 * MOST_CHARGE * fair - cost, 0))
+
+
 @functools.lru_cache(maxsize=256)
 def make_budget(
     layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int], unit_size: int | None = None
 ) -> Budget:
     """Share what the border leaves equally among the free rows, to the nearest whole block.
 
-    Where that is less than their `FAIR_SHARE`, they get that share, and the sparsity achieved is lower than asked.
+    A border that would leave them too little is paid for only in part, and the sparsity achieved is then lower.
     """
     if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
         raise InputError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
@@ -121,6 +133,6 @@ def make_budget(
     pins = Budget(query_tokens, key_tokens, block_shape, border, keep=0)
     spare_pairs = (1 - config.sparsity) * query_tokens * key_tokens - pins.pinned_pairs
     spare_keys = spare_pairs / max(_length(pins.free_queries), 1)
-    fair_keys = FAIR_SHARE * (1 - config.sparsity) * layout.video_tokens
-    keep = min(max(math.floor(max(spare_keys, fair_keys) / key_size + 0.5), 1), len(pins.free_columns))
+    keys = _fair_share(spare_keys, 1 - config.sparsity, layout.video_tokens)
+    keep = min(max(math.floor(keys / key_size + 0.5), 1), len(pins.free_columns))
     return replace(pins, keep=keep, top_p=config.top_p, shared=config.budget == "layer", unit_size=unit_size)

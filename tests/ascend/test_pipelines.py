@@ -136,7 +136,7 @@ def test_every_row_that_an_operator_gets_has_the_sink_and_the_recent_frame(card,
     (mask,) = masks
     frame = mask.shape[3] // 12
     assert mask[..., :frame].all() and mask[..., -frame:].all()
-    assert mask.float().mean().item() == pytest.approx(0.3, abs=0.04)
+    assert (mask[..., frame:-frame].sum(-1).float().mean() == round(0.3 * mask.shape[3])).item()
     assert (card.operators()[0], card.operators()[-1]) == (FIAS, SPARSE_OPERATORS[backend])
 
 
