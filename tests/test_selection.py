@@ -34,8 +34,8 @@ def test_top_p_counts_the_pins_and_stays_under_the_cap(top_p, keep, expected):
 
 
 def test_a_ragged_block_is_pooled_by_its_true_count():
-    query, key = torch.ones(1, 130, 4, dtype=torch.bfloat16), torch.ones(1, 160, 4, dtype=torch.bfloat16)
-    log_mass = pooled_log_mass(query, key, (128, 128), 0.5)
+    query, key = torch.ones(1, 2, 4), torch.ones(1, 160, 4, dtype=torch.bfloat16)
+    log_mass = pooled_log_mass(query, key, 128, 0.5)
     torch.testing.assert_close(log_mass, 2 + torch.tensor([[[1, 0.25], [1, 0.25]]]).log())
 
 

@@ -76,10 +76,11 @@ def verify_stand_ins(backend: Backend, trial: Trial) -> str | None:
         key, value = torch.randn(2, 2, 77, trial.head_dim, generator=generator).to(trial.dtype)
         bias = torch.randn(2, 3, 77, generator=generator) + 4
         bias[torch.rand(bias.shape, generator=generator) < 0.3] = ABSENT
-    scale, no_slope = trial.head_dim**-0.5, key[:, :0]
-    expected, expected_lse = attend_stand_ins(query, StandIns(key, value, bias, no_slope, row_size), scale)
+    scale, unused = trial.head_dim**-0.5, key[:, :0]
+    expected, expected_lse = attend_stand_ins(query, StandIns(key, value, bias, unused, unused, row_size), scale)
     query, key, value, bias = (x.to(trial.device) for x in (query, key, value, bias))
-    output, lse = backend.stages(query).attend_stand_ins(query, StandIns(key, value, bias, no_slope, row_size), scale)
+    stand_ins = StandIns(key, value, bias, unused, unused, row_size)
+    output, lse = backend.stages(query).attend_stand_ins(query, stand_ins, scale)
     error = ((output.cpu() - expected).norm() / expected.norm() + (lse.cpu() - expected_lse).abs().mean()).item()
     return None if error <= OUTPUT_TOLERANCE else f"its attention over stand-ins is off by {error:.2g}"
 

@@ -5,7 +5,11 @@ Take a group's keys and values as jointly normal. Its part in a query's softmax 
 - it enters as its mean key and mean value, with a *bias*: the log of its keys' count, and the *lift* that the spread
   of their logits adds to their mean weight;
 - its values lean towards the keys that the query favours, by their covariance with the keys. The *slope* is that
-  covariance, averaged over a head's groups.
+  covariance, averaged over a head's groups. They can lean no further than the value of the one key that takes all
+  the weight, so a query with such sharp logits *damps* the slope's term.
+
+That term is an extrapolation even so. The output is therefore held to the range of the values, as any softmax's is.
+A NaN or an infinity in a query counts as zero in every estimate, so it reaches no output but its own.
 
 The mean stand-ins and the slope are from PISA (arXiv 2602.01077). Tokens are
 [heads, tokens, head_dim].
@@ -24,6 +28,8 @@ ABSENT = -1e30
 """The logit of something left out. Finite, so that a row with nothing skipped gives no NaN."""
 OUTLIER_KEYS, OUTLIER_VALUES = 2, 16
 """A group holds an outlier if its keys' variance, or values' mean square, is so many times the 90th percentile."""
+SATURATION = 2 * math.log(GROUP_SIZE)
+"""The variance of a group's logits from which the largest alone carries their sum."""
 
 
 class Groups(NamedTuple):
@@ -45,6 +51,15 @@ class OutlierLimits(NamedTuple):
     """[heads, 1]: a group whose keys' variance exceeds this counts for less in the lift and in the slope."""
     value_limit: Tensor
     """[heads, 1]: one whose values' mean square exceeds this counts for less in the softmax and in the slope."""
+    key_variance: Tensor
+    """[heads, head_dim]: the keys' variance inside the groups, averaged as the slope is. It sets the damping."""
+
+
+class ValueRange(NamedTuple):
+    """Each channel's least and greatest value. Both are [heads, head_dim], in the values' type."""
+
+    low: Tensor
+    high: Tensor
 
 
 class Spreads(NamedTuple):
@@ -69,6 +84,8 @@ class StandIns(NamedTuple):
     """Float32 [heads, rows, groups]: added to the stand-ins' logits; ABSENT where the group is kept."""
     slope: Tensor
     """[heads, head_dim, head_dim]: `query @ slope`, the query unscaled, is added to the stand-ins' output."""
+    damping: Tensor
+    """Float32 [heads, queries]: the factor on that term, at most 1."""
     row_size: int
 
 
@@ -89,11 +106,16 @@ def within(sizes: Tensor, limit: Tensor) -> Tensor:
 
 
 def find_outlier_limits(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
-    """From each group's figures, all [heads, groups]. Variances and squares are summed over the channels."""
+    """From each group's figures: `key_variance` is [heads, groups, head_dim], and the others [heads, groups]."""
     weight = (skipped_share / skipped_share.sum(1, keepdim=True).clamp(min=1e-30)).nan_to_num()
-    return OutlierLimits(
-        weight, outlier_limit(key_variance, OUTLIER_KEYS), outlier_limit(value_squares, OUTLIER_VALUES)
-    )
+    total = key_variance.sum(-1)
+    key_limit = outlier_limit(total, OUTLIER_KEYS)
+    mean_variance = (key_variance * (weight * within(total, key_limit))[..., None]).sum(1)
+    return OutlierLimits(weight, key_limit, outlier_limit(value_squares, OUTLIER_VALUES), mean_variance)
+
+
+def find_value_range(value: Tensor) -> ValueRange:
+    return ValueRange(value.amin(1), value.amax(1))
 
 
 def lift(variance: Tensor) -> Tensor:
@@ -101,8 +123,13 @@ def lift(variance: Tensor) -> Tensor:
 
     That is half their variance, until the largest alone carries the sum. From there it grows as their deviation.
     """
-    bounded = variance.clamp(max=2 * math.log(GROUP_SIZE))
+    bounded = variance.clamp(max=SATURATION)
     return variance.mul_(bounded).sqrt_().sub_(bounded, alpha=0.5)
+
+
+def damping(variance: Tensor) -> Tensor:
+    """For a query whose logits have this variance inside a group. Past saturation the slope's term grows no more."""
+    return (variance / SATURATION).clamp_(min=1).rsqrt_()
 
 
 def logit_variance(query_squares: Tensor, key_variance: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
@@ -113,15 +140,19 @@ def logit_variance(query_squares: Tensor, key_variance: Tensor, scale: float, dt
 def summarise(
     rows: Tensor, queries: int, key: Groups, value: Groups, kept: Tensor, limits: OutlierLimits, scale: float
 ) -> StandIns:
-    """`rows` is [heads, rows, row size, head_dim], with zeros after the `queries`. `kept` is [heads, rows, groups]."""
+    """`rows` is [heads, rows, row size, head_dim], with filler after the `queries`. `kept` is [heads, rows, groups]."""
     keys, values = (for_estimates(each.free).unflatten(1, (-1, GROUP_SIZE)) for each in (key, value))
     residual, row_size = keys - key.mean[:, :, None].to(keys.dtype), rows.shape[2]
+    squares = for_estimates(rows).square().nan_to_num_(0.0, 0.0, 0.0)
+    squares.flatten(1, 2)[:, queries:] = 0
     spreads = Spreads(
-        _sum_of_squares(for_estimates(rows), 2) / block_lengths(queries, row_size, rows.device)[:, None],
+        squares.sum(2).float() / block_lengths(queries, row_size, rows.device)[:, None],
         _sum_of_squares(residual, 2) / GROUP_SIZE,
         _sum_of_squares(values.flatten(2), 2) / GROUP_SIZE,
     )
-    return StandIns(key.mean, value.mean, *bias_and_slope(spreads, residual, values, kept, limits, scale), row_size)
+    bias, slope = bias_and_slope(spreads, residual, values, kept, limits, scale)
+    variance = squares.flatten(1, 2) @ (limits.key_variance * scale**2).to(squares.dtype)[..., None]
+    return StandIns(key.mean, value.mean, bias, slope, damping(variance[..., 0].float()), row_size)
 
 
 def bias_and_slope(
@@ -171,15 +202,16 @@ def attend_stand_ins(query: Tensor, stand_ins: StandIns, scale: float) -> tuple[
     return torch.cat(outputs, 1)[:, : query.shape[1]], torch.cat(lses, 1)[:, : query.shape[1]]
 
 
-def add_first_order(output: Tensor, query: Tensor, slope: Tensor) -> Tensor:
+def add_first_order(output: Tensor, query: Tensor, stand_ins: StandIns) -> Tensor:
     """The stand-ins' `output` plus the slope's term, in place where its type allows."""
     output = for_estimates(output)
-    return output.baddbmm_(query.to(output.dtype), slope.to(output.dtype))
+    damped = query.to(output.dtype) * stand_ins.damping[..., None].to(output.dtype)
+    return output.baddbmm_(damped, stand_ins.slope.to(output.dtype))
 
 
-def merge(exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor) -> Tensor:
+def merge(exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor, value_range: ValueRange) -> Tensor:
     """One softmax over the kept keys and the stand-ins, from the output and log-sum-exp of each. Overwrites `exact`."""
     wide = torch.promote_types(exact.dtype, skipped.dtype)
     output = exact.to(wide).lerp_(skipped.to(wide), torch.sigmoid(skipped_lse - exact_lse)[..., None].to(wide))
-    # The first-order term is an extrapolation, which outliers can carry past what fp16 holds.
-    return (output.clamp_(-65504, 65504) if exact.dtype == torch.float16 else output).to(exact.dtype)
+    low, high = (bound[:, None].to(wide) for bound in value_range)
+    return output.clamp_(low, high).to(exact.dtype)

@@ -12,7 +12,11 @@ from sparse_dit.core.compensation import OutlierLimits
 
 
 class Selection(NamedTuple):
-    """What `clustered` holds from one renewal to the next, beside the order. It covers the free rows and keys."""
+    """What `clustered` holds from one renewal to the next, beside the order. It covers the free rows and keys.
+
+    It may serve a call with another budget than it was made for, as when a guidance branch has a longer text. So what
+    a row keeps is always read from here, never from the call's `Budget.keep`.
+    """
 
     bits: Tensor
     """Uint8 [heads, rows, bytes]: a bit for each group of keys, set if the row keeps it."""
@@ -21,11 +25,12 @@ class Selection(NamedTuple):
     limits: OutlierLimits
     free_pairs: Tensor | int
     """Query-key pairs that the counts of the whole layer buy."""
+    most: int | None = None
+    """No count is larger. None where only the device knows that."""
 
     def of_heads(self, heads: slice) -> "Selection":
-        return Selection(
-            self.bits[heads], self.counts[heads], OutlierLimits(*(part[heads] for part in self.limits)), self.free_pairs
-        )
+        limits = OutlierLimits(*(part[heads] for part in self.limits))
+        return self._replace(bits=self.bits[heads], counts=self.counts[heads], limits=limits)
 
 
 class Ranking(NamedTuple):
@@ -39,10 +44,10 @@ class Ranking(NamedTuple):
     """[heads, rows]: the count at which `top_p` stops each row."""
 
 
-def pooled_log_mass(query: Tensor, key: Tensor, block_shape: tuple[int, int], scale: float) -> Tensor:
+def pooled_log_mass(mean_query: Tensor, key: Tensor, key_size: int, scale: float) -> Tensor:
     """Each block's relative mass, taking tokens for their block's mean: float32 [heads, rows, columns]."""
-    logits = (block_means(query, block_shape[0]) * scale) @ block_means(key, block_shape[1]).mT
-    return logits + (block_lengths(key.shape[1], block_shape[1], key.device) / block_shape[1]).log()
+    logits = (mean_query * scale) @ block_means(key, key_size).mT
+    return logits + (block_lengths(key.shape[1], key_size, key.device) / key_size).log()
 
 
 def select(log_mass: Tensor, budget: Budget) -> Tensor:

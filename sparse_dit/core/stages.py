@@ -1,12 +1,13 @@
 """The stages of a sparse call in plain torch. They are the definition; a back end may subclass them to replace some."""
 
+import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation, scoring, windows
-from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, from_bits, split_blocks
+from sparse_dit.core.blocks import GROUP_SIZE, block_means, count_blocks, from_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Groups, StandIns
+from sparse_dit.core.compensation import Groups, StandIns, ValueRange
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
@@ -48,15 +49,19 @@ class Stages:
         """Fill `call.output` by the `clustered` method. The stages below are its parts."""
         budget = call.budget
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
-        query = take(call.query, query_index[:, budget.free_queries])
+        places = query_index[:, budget.free_queries]
+        # A ragged row is filled up with its last query, which costs less than padding a copy of them all.
+        filler = places[:, -1:].expand(-1, -places.shape[1] % budget.block_shape[0])
+        query = take(call.query, torch.cat([places, filler], dim=1))
         key, value = (self.gather_groups(tokens, key_index, budget.free_keys) for tokens in (call.key, call.value))
         kept = from_bits(selection.bits, key.mean.shape[1]).contiguous()
-        rows, count = split_blocks(query, budget.block_shape[0]), query.shape[1]
-        stand_ins = compensation.summarise(rows, count, key, value, kept, selection.limits, call.scale)
-        skipped, skipped_lse = self.attend_stand_ins(rows.flatten(1, 2), stand_ins, call.scale)
-        skipped = compensation.add_first_order(skipped, rows.flatten(1, 2), stand_ins.slope)
-        exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept)
-        self.merge_and_scatter(call, order, exact, exact_lse, skipped[:, :count], skipped_lse[:, :count])
+        rows = query.unflatten(1, (-1, budget.block_shape[0]))
+        stand_ins = compensation.summarise(rows, places.shape[1], key, value, kept, selection.limits, call.scale)
+        skipped, skipped_lse = self.attend_stand_ins(query, stand_ins, call.scale)
+        skipped = compensation.add_first_order(skipped, query, stand_ins)
+        exact, exact_lse = self.attend_kept(call, query, key.tokens, value.tokens, kept, selection.most)
+        value_range = compensation.find_value_range(value.tokens)
+        self.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse, value_range)
         attend_pinned_rows(call, query_index, key.tokens, value.tokens)
 
     def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
@@ -65,11 +70,16 @@ class Stages:
     def attend_stand_ins(self, query: Tensor, stand_ins: StandIns, scale: float) -> tuple[Tensor, Tensor]:
         return compensation.attend_stand_ins(query, stand_ins, scale)
 
-    def attend_kept(self, call: Call, query: Tensor, key: Tensor, value: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-        """The output and log-sum-exp of the free rows over the keys that they keep, pins included."""
+    def attend_kept(
+        self, call: Call, query: Tensor, key: Tensor, value: Tensor, kept: Tensor, most: int | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and log-sum-exp of the free rows over the keys that they keep, pins included.
+
+        `kept` and `most` come from the `Selection`.
+        """
         budget, unit = call.budget, call.budget.unit
         mask = kept_units(kept, budget)
-        width = None if budget.shared else sum(_pinned_units(budget)) + budget.keep * budget.block_shape[1] // unit
+        width = None if most is None else sum(_pinned_units(budget)) + most * budget.block_shape[1] // unit
         output, lse = call.backend.attend_selected(
             query[None], key[None], value[None], mask[None], (budget.block_shape[0], unit), call.scale, True, width
         )
@@ -77,10 +87,17 @@ class Stages:
         return output[0], lse[0]
 
     def merge_and_scatter(
-        self, call: Call, order: Order, exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor
+        self,
+        call: Call,
+        order: Order,
+        exact: Tensor,
+        exact_lse: Tensor,
+        skipped: Tensor,
+        skipped_lse: Tensor,
+        value_range: ValueRange,
     ) -> None:
-        """Write the free rows of `call.output`, each token to its place in the model's sequence."""
-        free, merged = call.budget.free_queries, compensation.merge(exact, exact_lse, skipped, skipped_lse)
+        """Write the free rows of `call.output`, each token to its place in the model's sequence. Filler is dropped."""
+        free, merged = call.budget.free_queries, compensation.merge(exact, exact_lse, skipped, skipped_lse, value_range)
         unpack(take(merged, invert(order.query[:, free])), free.start, call.query_layout, call.output)
 
 
@@ -103,4 +120,5 @@ def _pinned_units(budget: Budget) -> tuple[int, int]:
 def select_pooled(query: Tensor, key: Tensor, call: Call) -> Tensor:
     """The mask of the free rows, from the packed query and key."""
     budget = call.budget
-    return select(pooled_log_mass(query[:, budget.free_queries], key, budget.block_shape, call.scale), budget)
+    mean_query = block_means(windows.finite(query[:, budget.free_queries]), budget.block_shape[0])
+    return select(pooled_log_mass(mean_query, key, budget.block_shape[1], call.scale), budget)

@@ -36,6 +36,11 @@ def for_estimates(tokens: Tensor) -> Tensor:
     return tokens.float() if tokens.device.type == "cpu" or tokens.dtype == torch.float32 else tokens.bfloat16()
 
 
+def finite(tokens: Tensor) -> Tensor:
+    """With zero for each NaN and infinity. Estimates that queries share are made from these, or one would spoil all."""
+    return tokens.nan_to_num(0.0, 0.0, 0.0)
+
+
 def chunk_rows(like: Tensor, elements_per_row: int) -> int:
     """How many rows of a temporary to make at once."""
     return max((CPU_CHUNK_ELEMENTS if like.device.type == "cpu" else DEVICE_CHUNK_ELEMENTS) // elements_per_row, 1)

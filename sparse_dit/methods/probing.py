@@ -28,7 +28,10 @@ def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Ord
     """For each head, the candidate of least error; and the bool [heads] that took the first one."""
     # The candidates go through together, as so many more heads.
     chunks = call.head_chunks(stages.chunk_tokens // 2)
-    errors = [_errors(part, stages, [order.of_heads(heads) for order in candidates]) for heads, part in chunks]
+    errors = [
+        _errors(part.with_finite_queries(), stages, [order.of_heads(heads) for order in candidates])
+        for heads, part in chunks
+    ]
     choice = torch.cat(errors, dim=1).nan_to_num(torch.inf).argmin(0)
     best = candidates[0]
     for number, candidate in enumerate(candidates[1:], start=1):

@@ -22,10 +22,10 @@ def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     rankings, shares, sizes = [], [], []
     for heads, part in call.head_chunks(stages.chunk_tokens):
         query_index = source_index(order.query[heads], call.query_layout)[:, budget.free_queries]
-        ranking, share, _, key, value = rank_rows(part, stages, query_index, order.key[heads])
+        ranking, share, _, key, value = rank_rows(part.with_finite_queries(), stages, query_index, order.key[heads])
         rankings.append(ranking)
         shares.append(share)
-        sizes.append((key.variance[:, free].sum(-1), (value.variance + value.mean.square())[:, free].sum(-1)))
+        sizes.append((key.variance[:, free], (value.variance + value.mean.square())[:, free].sum(-1)))
 
     counts, bits, skipped_shares = shared_counts(rankings, budget), [], []
     for ranking, share, chunk_counts in zip(rankings, shares, counts, strict=True):
@@ -33,7 +33,8 @@ def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
         bits.append(to_bits(kept))
         skipped_shares.append(torch.where(kept, 0.0, share).sum(1))
     limits = find_outlier_limits(torch.cat(skipped_shares), *map(torch.cat, zip(*sizes, strict=True)))
-    return Selection(torch.cat(bits), torch.cat(counts), limits, count_free_pairs(torch.cat(counts), budget))
+    most, every_count = None if budget.shared else budget.keep, torch.cat(counts)
+    return Selection(torch.cat(bits), every_count, limits, count_free_pairs(every_count, budget), most)
 
 
 class RankedRows(NamedTuple):

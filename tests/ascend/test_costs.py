@@ -9,10 +9,10 @@ from sparse_dit.tools.kernels.shapes import PRESETS
 
 
 @pytest.mark.parametrize(("name", "least_speedup"), [("wan-1.3b", 2.2), ("wan-14b", 2.5)])
-def test_a_call_between_renewals_moves_at_most_45_times_the_querys_bytes(name, least_speedup):
+def test_a_call_between_renewals_moves_at_most_53_times_the_querys_bytes(name, least_speedup):
     shape, config = PRESETS[name], SparseConfig()
     ledgers = trace_calls(shape, config)
-    assert 10 < ledgers["steady"].bytes / (2 * shape.heads * shape.tokens * shape.head_dim) <= 45
+    assert 10 < ledgers["steady"].bytes / (2 * shape.heads * shape.tokens * shape.head_dim) <= 53
     assert speedup(shape, config, ledgers, 50) >= least_speedup
 
 

@@ -12,6 +12,7 @@ from sparse_dit import SparseConfig, backends, sparse_attention
 from sparse_dit.backends.ascend.stages import TritonMoves
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import find_value_range
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
 from sparse_dit.core.ordering.order import Order
@@ -283,7 +284,13 @@ def test_the_kernels_that_only_move_tokens_give_torchs_results(case, dtype):
         call = Call(query, key, value, torch.zeros_like(query), layout, layout, budget, None, 1.0)
         exact, skipped = query[:, free].clone(), value[:, free].clone()
         stages.merge_and_scatter(
-            call, Order(order, order), exact, key[:, free, 0].float(), skipped, key[:, free, 1].float()
+            call,
+            Order(order, order),
+            exact,
+            key[:, free, 0].float(),
+            skipped,
+            key[:, free, 1].float(),
+            find_value_range(value[:, :3]),
         )
         results.append((*stages.gather_groups(key, source_index(order, layout), budget.free_keys), call.output))
     assert torch.equal(results[0][0], results[1][0])

@@ -14,7 +14,7 @@ from sparse_dit import block_sparse_attention, sparse_attention
 from sparse_dit.backends import load, x86
 from sparse_dit.backends.portable import CPU_CHUNK_KEYS, PortableBackend
 from sparse_dit.core import scoring
-from sparse_dit.core.compensation import ABSENT, StandIns, add_first_order, attend_stand_ins, merge
+from sparse_dit.core.compensation import ABSENT, StandIns, add_first_order, attend_stand_ins, find_value_range, merge
 from sparse_dit.core.ordering.clusters import Sorter
 from sparse_dit.core.packing import take
 from sparse_dit.core.stages import Stages
@@ -117,18 +117,19 @@ def test_stand_ins_match_their_definition(row_size, groups, bias_type, scale):
     bias = torch.randn(2, math.ceil(700 / row_size), groups, generator=torch.Generator().manual_seed(1)) * 3
     bias[bias < -1], bias[0, 1], bias[1, 0, :64] = ABSENT, ABSENT, ABSENT
     slope = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(2)) * scale / 8
-    stand_ins = StandIns(value[:, :groups], key[:, :groups], bias.to(bias_type), slope, row_size)
+    damping, narrow = torch.rand(2, 700, generator=torch.Generator().manual_seed(4)), find_value_range(value[:, :9])
+    stand_ins = StandIns(value[:, :groups], key[:, :groups], bias.to(bias_type), slope, damping, row_size)
     kept = query[None], key[None], value[None], random_mask(1, 2, 700, 700, (row_size, 64)), (row_size, 64), scale
     places = torch.rand(2, 750, generator=torch.Generator().manual_seed(3)).argsort()[:, :700]
     spread, output = torch.zeros(2, 750, 2, 64).transpose(1, 2)
     spread.scatter_(1, places[..., None].expand_as(query), query)
-    lse = attend_at(places, spread, key, value, output, kept[3][0], *kept[4:], stand_ins=stand_ins)
+    lse = attend_at(places, spread, key, value, output, kept[3][0], *kept[4:], stand_ins=stand_ins, value_range=narrow)
     actual = take(output, places)[None], lse[None]
     assert output.any(-1).sum() == places.numel()
 
     exact, exact_lse = masked_attention(*kept)
     skipped, skipped_lse = attend_stand_ins(query, stand_ins._replace(bias=stand_ins.bias.float()), scale)
-    expected = merge(exact, exact_lse, add_first_order(skipped, query, slope)[None], skipped_lse[None])
+    expected = merge(exact, exact_lse, add_first_order(skipped, query, stand_ins)[None], skipped_lse[None], narrow)
     torch.testing.assert_close(actual, (expected, exact_lse.logaddexp(skipped_lse)))
 
 
@@ -161,9 +162,9 @@ def test_the_passes_give_torchs_results(count, head_dim, window_size, memory, se
     index = torch.randint(200, (4, 3, count), generator=generator, dtype=torch.int32)
     expected = Stages().gather_windows(tokens, index.flatten(1), window_size)
     torch.testing.assert_close(passes.gather_windows(tokens, index.flatten(1), window_size), expected)
-    torch.testing.assert_close(
-        passes.gather_windows(tokens, index.flatten(1), window_size, copy=False)[1:], expected[1:]
-    )
+    weights = torch.rand(4, head_dim, generator=generator)
+    squares = expected.variance + expected.mean.square(), (expected.tokens.square() * weights[:, None]).sum(-1)
+    torch.testing.assert_close(passes.query_squares(tokens, index.flatten(1), window_size, weights), squares)
     directions = torch.randn(4, 3, 1, head_dim, generator=generator) / head_dim
     torch.testing.assert_close(
         passes.projections(tokens, index, directions), Sorter().projections(tokens, index, directions)

@@ -11,7 +11,7 @@ from sparse_dit.core.backend import error_line
 from sparse_dit.core.blocks import count_blocks, stretch
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Groups, StandIns
+from sparse_dit.core.compensation import Groups, StandIns, ValueRange
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.core.operator import Operator
 from sparse_dit.core.ordering.order import Order
@@ -52,11 +52,18 @@ class TritonMoves(Stages):
         return moves.gather_groups(tokens, index, free)
 
     def merge_and_scatter(
-        self, call: Call, order: Order, exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor
+        self,
+        call: Call,
+        order: Order,
+        exact: Tensor,
+        exact_lse: Tensor,
+        skipped: Tensor,
+        skipped_lse: Tensor,
+        value_range: ValueRange,
     ) -> None:
         from sparse_dit.backends.triton import moves
 
-        moves.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse)
+        moves.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse, value_range)
 
 
 class TritonAscendStages(TritonMoves, AscendStages):
@@ -98,7 +105,8 @@ def _moved(stages: Stages, backend: Operator, device: torch.device, dtype: torch
     budget = Budget(300, 300, (128, 128), Border(left=1, right=1), keep=1)
     call = Call(tokens, tokens, tokens, torch.zeros_like(tokens), layout, layout, budget, backend, 1.0)
     ordered, _, mean = stages.gather_groups(tokens, index, budget.free_keys)
-    stages.merge_and_scatter(call, Order(index, index), ordered.clone(), lse[0], tokens.contiguous(), lse[1])
+    narrow = ValueRange(-tokens[:, 0].abs(), tokens[:, 1].abs())
+    stages.merge_and_scatter(call, Order(index, index), ordered.clone(), lse[0], tokens.contiguous(), lse[1], narrow)
     return [result.cpu().float() for result in (ordered, mean, call.output)]
 
 

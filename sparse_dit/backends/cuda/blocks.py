@@ -6,7 +6,7 @@ from torch import Tensor
 from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, on_device, suits_hopper
 from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
 from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
-from sparse_dit.backends.triton.windows import gather_windows
+from sparse_dit.backends.triton.windows import gather_values, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.operator import BlockShape
 
@@ -77,11 +77,8 @@ def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands,
     query_tiles, key_tiles = count_blocks(queries, size), count_blocks(keys, size)
     key_index = in_order(key_heads, keys, key.device)
     means = key.new_empty(2, key_heads, count_blocks(keys, GROUP_SIZE), head_dim)
-    moments = (
-        gather_windows(tokens, key_index, GROUP_SIZE, None, mean)
-        for tokens, mean in zip((key, value), means, strict=True)
-    )
-    centres = find_centres(*moments)
+    value_moments, value_range = gather_values(value, key_index, None, means[1])
+    centres = find_centres(gather_windows(key, key_index, GROUP_SIZE, None, means[0]), value_moments)
     query_scales = centres.key.new_empty(heads, query_tiles * size)
     key_scales = centres.key.new_empty(key_heads, key_tiles)
     small_query = query.new_empty(heads, query_tiles * size, head_dim, dtype=torch.int8)
@@ -91,4 +88,5 @@ def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands,
     to_int8(key, key_index, centres, key_tiles, small_key, key_scales)
     to_fp8(value, key_index, centres, small_value, suits_hopper(value))
     scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
-    return Operands(small_query[None], small_key[None], small_value[None], queries, keys, scales), centres.key
+    operands = Operands(small_query[None], small_key[None], small_value[None], queries, keys, scales, value_range)
+    return operands, centres.key

@@ -11,7 +11,7 @@ from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_
 from sparse_dit.backends.triton.lists import list_groups
 from sparse_dit.backends.triton.quantise import find_centres, to_fp8, to_int8
 from sparse_dit.backends.triton.tiles import TILE, aligned
-from sparse_dit.backends.triton.windows import Moments, gather_windows
+from sparse_dit.backends.triton.windows import Damping, Moments, gather_values, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
@@ -22,6 +22,7 @@ class Gathered(NamedTuple):
     operands: Operands
     query: Moments
     """Of every row."""
+    damping: Tensor
     groups: FreeGroups
 
 
@@ -29,15 +30,16 @@ def gather(call: Call, query_index: Tensor, key_index: Tensor, limits: OutlierLi
     queries, keys, groups = _padded_counts(query_index, key_index, limits.weight)
     query, key, value = (_buffer(call, rows) for rows in (queries, keys + groups + TILE.value, keys + groups))
     first_group = call.budget.free_keys.start // GROUP_SIZE
-    mean_query, mean_key = _buffer(call, call.budget.rows), key[:, keys : keys + groups]
+    mean_key = key[:, keys : keys + groups]
     # Only bf16 weights have the range to use a bound on the logits.
     bounded = call.key.dtype == torch.bfloat16 and suits_hopper(call.key)
-    rows = gather_windows(call.query, query_index, call.budget.block_shape[0], query, mean_query, find_longest=bounded)
-    values = gather_windows(call.value, key_index, GROUP_SIZE, value[:, :keys], value[:, keys:], first_group)
+    rows, damping = _gather_rows(call, query_index, limits, query, bounded)
+    values, value_range = gather_values(call.value, key_index, value[:, :keys], value[:, keys:], first_group)
     key_moments = gather_windows(call.key, key_index, GROUP_SIZE, key[:, :keys], mean_key, first_group, bounded)
     free = FreeGroups(key_moments, values, 0, limits)
     find_slope(call, key_index, free, key[:, keys + groups : keys + groups + key.shape[2]])
-    return Gathered(Operands(query[None], key[None], value[None], query_index.shape[1], key_index.shape[1]), rows, free)
+    lengths = query_index.shape[1], key_index.shape[1]
+    return Gathered(Operands(query[None], key[None], value[None], *lengths, None, value_range), rows, damping, free)
 
 
 def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, limits: OutlierLimits) -> Gathered:
@@ -47,11 +49,11 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, lim
     query, key = _buffer(call, queries, torch.int8), _buffer(call, keys + groups + size, torch.int8)
     value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, GROUP_SIZE)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
-    rows = gather_windows(call.query, query_index, budget.block_shape[0], None, _buffer(call, budget.rows))
+    rows, damping = _gather_rows(call, query_index, limits, None, False)
     # The slope lies behind the mean keys, so that one launch quantises both.
     key_summaries, value_summaries = call.key.new_empty(2, heads, every_group + head_dim, head_dim).unbind()
     key_moments = gather_windows(call.key, key_index, GROUP_SIZE, None, key_summaries[:, :every_group])
-    value_moments = gather_windows(call.value, key_index, GROUP_SIZE, None, value_summaries[:, :every_group])
+    value_moments, value_range = gather_values(call.value, key_index, None, value_summaries[:, :every_group])
     free = FreeGroups(key_moments, value_moments, first_group, limits)
     find_slope(call, key_index, free, key_summaries[:, every_group:])
 
@@ -65,8 +67,18 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, lim
     to_fp8(call.value, key_index, centres, value, interleaved)
     to_fp8(value_summaries, without, centres, value, interleaved, keys // size)
     scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
-    operands = Operands(query[None], key[None], value[None], query_index.shape[1], key_index.shape[1], scales)
-    return Gathered(operands, rows, free)
+    lengths = query_index.shape[1], key_index.shape[1]
+    return Gathered(Operands(query[None], key[None], value[None], *lengths, scales, value_range), rows, damping, free)
+
+
+def _gather_rows(
+    call: Call, index: Tensor, limits: OutlierLimits, ordered: Tensor | None, find_longest: bool
+) -> tuple[Moments, Tensor]:
+    """The rows' moments, and each query's damping."""
+    damping = Damping(limits.key_variance, limits.key_variance.new_empty(index.shape))
+    into = call.budget.block_shape[0], ordered, _buffer(call, call.budget.rows)
+    rows = gather_windows(call.query, index, *into, 0, find_longest, as_finite=True, damping=damping, scale=call.scale)
+    return rows, damping.factors
 
 
 @functools.lru_cache(maxsize=16)
@@ -94,11 +106,12 @@ def attend(call: Call, query_index: Tensor, key_index: Tensor, selection: Select
         aligned(selection.counts),
         OutlierLimits(*map(aligned, selection.limits)),
     )
-    operands, rows, groups = (gather_in_eight_bits if eight_bit else gather)(call, query_index, key_index, limits)
+    gather_tokens = gather_in_eight_bits if eight_bit else gather
+    operands, rows, damping, groups = gather_tokens(call, query_index, key_index, limits)
     bias, scales = find_bias(call, rows, groups, bits), operands.scales
     width, key_scales = operands.key.shape[2] // GROUP_SIZE, scales.key if scales else None
     listed = list_groups(bits, counts, call.budget, width, key_scales, rows.longest, groups.key.longest)
     if scales is not None and listed.key_scales is not None:
         operands = operands._replace(scales=scales._replace(key=listed.key_scales))
-    stand_ins = StandInTables(bias, listed.schedule, listed.bounds)
+    stand_ins = StandInTables(bias, damping, listed.schedule, listed.bounds)
     attend_tiles(operands, listed.lists, call.output[None], call.scale, stand_ins=stand_ins, targets=query_index)

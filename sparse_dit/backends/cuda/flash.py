@@ -88,6 +88,7 @@ def _flash_attention(
     lists,
     stand_ins,
     scales,
+    value_range,
     output_ptr,
     output_batch_stride: tl.int64,
     output_head_stride: tl.int64,
@@ -160,9 +161,9 @@ def _flash_attention(
                 skipped_sum = skipped_sum * rescale + added
 
     output = acc / tl.where(count > 0, row_sum, 1.0)[:, None]
+    of_head = key_head * HEAD_DIM + channels[None, :]
     if scales is not None:
-        of_head = key_head * HEAD_DIM + channels[None, :]
-        output = tl.where(count > 0, output * tl.load(scales.value + of_head) + tl.load(scales.value_mean + of_head), 0)
+        output = output * tl.load(scales.value + of_head) + tl.load(scales.value_mean + of_head)
     real = positions < query_tokens
     if IN_GROUPS:
         slope_rows = (tl.cdiv(key_tokens, TILE) + stand_in_tiles) * TILE + channels
@@ -172,13 +173,22 @@ def _flash_attention(
         else:
             slope_scale = tl.load(scales.key + row * width + (bounds[3] + channels) // GROUP)[None, :]
             first_order = tl.dot(query, slope).to(tl.float32) * slope_scale * query_scale
-        output += first_order * (skipped_sum / row_sum)[:, None]
+        damping = tl.load(stand_ins.damping + flat_head * query_tokens + positions, mask=real, other=0.0)
+        output += first_order * (skipped_sum / row_sum * damping)[:, None]
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
     else:
         lse = tl.where(count > 0, (row_max + tl.log2(tl.maximum(row_sum, 1e-30))) * LN_2, -float("inf"))
         tl.store(lse_ptr + flat_head * query_tokens + positions, lse, mask=real)
 
-    if output_ptr.dtype.element_ty == tl.float16:
+    if value_range is not None:
+        low, high = (
+            tl.load(value_range.low + of_head).to(tl.float32),
+            tl.load(value_range.high + of_head).to(tl.float32),
+        )
+        output = tl.minimum(tl.maximum(output, low, tl.PropagateNan.ALL), high, tl.PropagateNan.ALL)
+        if not IN_GROUPS:
+            output = tl.where(count > 0, output, 0.0)
+    elif output_ptr.dtype.element_ty == tl.float16:
         output = tl.clamp(output, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
     output_ptr += batch * output_batch_stride * 8
     output_offsets = token_offsets(head, output_head_stride, positions, output_token_stride, HEAD_DIM)

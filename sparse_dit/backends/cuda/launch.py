@@ -9,6 +9,7 @@ from torch import Tensor
 from sparse_dit.backends.cuda.flash import flash_attention
 from sparse_dit.backends.triton.device import capability, interpreting
 from sparse_dit.backends.triton.tiles import TILE, TileLists, vector_strides, vectorised
+from sparse_dit.core.compensation import ValueRange
 
 
 class Scales(NamedTuple):
@@ -35,11 +36,15 @@ class Operands(NamedTuple):
     query_tokens: int
     key_tokens: int
     scales: Scales | None = None
+    value_range: ValueRange | None = None
+    """For a batch of one. The output is held to it, since the slope's term and 8-bit rounding can both overshoot."""
 
 
 class StandInTables(NamedTuple):
     bias: Tensor
     """Float32 [heads, tiles of queries, groups], the groups padded to whole tiles."""
+    damping: Tensor
+    """Float32 [heads, queries]"""
     schedule: Tensor
     bounds: Tensor
     """For both, see `lists.GroupLists`."""
@@ -93,6 +98,7 @@ def attend_tiles(
         lists=lists,
         stand_ins=stand_ins,
         scales=operands.scales,
+        value_range=operands.value_range,
         output_ptr=output,
         output_batch_stride=batch_stride,
         output_head_stride=head_stride,

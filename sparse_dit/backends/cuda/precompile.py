@@ -61,7 +61,7 @@ def _smallest_call(tokens: torch.Tensor, eight_bit: bool) -> None:
     selection = Selection(
         index.new_empty(1, 2, 1, dtype=torch.uint8),
         floats[:, 0, :2],
-        OutlierLimits(floats[:, 0, :4], floats, floats),
+        OutlierLimits(floats[:, 0, :4], floats, floats, floats[:, 0]),
         0,
     )
     clustered.attend(call, index, index, selection, eight_bit)

@@ -10,6 +10,7 @@ from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.precompile import precompile
 from sparse_dit.backends.triton import ordering, scoring, selection, windows
+from sparse_dit.backends.triton.quantise import in_order
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import Side
@@ -34,7 +35,10 @@ class FusedStages(Stages):
         in_place = len(layout.spans()) == 1 and query.dtype == call.output.dtype
         output = pack(call.output, layout) if in_place else query.new_empty(query.shape)
         with on_device(query):
-            mask, lists = selection.select(pooled_log_mass(query, key, budget.block_shape, scale), budget)
+            mean_query = query.new_empty(len(query), budget.rows, query.shape[2], dtype=torch.float32)
+            index = in_order(*query.shape[:2], query.device)
+            windows.gather_windows(query, index, budget.block_shape[0], None, mean_query, as_finite=True)
+            mask, lists = selection.select(pooled_log_mass(mean_query, key, budget.block_shape[1], scale), budget)
             options = budget.block_shape[0], False, False, self.eight_bit
             attend_listed(query[None], key[None], value[None], lists, output[None], scale, *options)
         if not in_place:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.tiles import TILE, token_offsets
+from sparse_dit.backends.triton.tiles import TILE, finite, token_offsets
 
 BINS = tl.constexpr(256)
 
@@ -17,7 +17,7 @@ def _load_side(is_key, query, key, head, index, HEAD_DIM: tl.constexpr):
     """Float32 [len(index), head_dim] from one of two sides, each a pointer and its head and token strides."""
     head_stride, token_stride = tl.where(is_key, key[1], query[1]), tl.where(is_key, key[2], query[2])
     offsets = token_offsets(head, head_stride, index, token_stride, HEAD_DIM)
-    return tl.load(tl.where(is_key, key[0], query[0]) + offsets).to(tl.float32)
+    return finite(tl.load(tl.where(is_key, key[0], query[0]) + offsets).to(tl.float32))
 
 
 @triton.jit

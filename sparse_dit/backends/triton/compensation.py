@@ -1,6 +1,5 @@
 """`core.compensation.summarise` on the GPU: the slope and the bias, from the moments that the gather left."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -11,13 +10,12 @@ from torch import Tensor
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import GROUP, TILE, precision, token_offsets, vector_strides
-from sparse_dit.backends.triton.windows import Moments
+from sparse_dit.backends.triton.windows import SATURATION, Moments
 from sparse_dit.core import compensation as plain
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 
 ABSENT = tl.constexpr(plain.ABSENT)
-LIFT_TURN = tl.constexpr(2 * math.log(GROUP.value))
 SLOPE_PARTS = 22
 """Stretches of the keys that run side by side. Fixed, so that a head's result does not depend on how many there are."""
 
@@ -111,7 +109,7 @@ def _find_bias(
     key_factor, value_factor = _factors(keys, values, limits, head, place)
     key_variance = tl.load(keys.variance + place[:, None] * HEAD_DIM + channels[None, :])
     variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION) * key_factor[None, :]
-    bounded = tl.minimum(variance, LIFT_TURN)
+    bounded = tl.minimum(variance, SATURATION)
 
     row -= first_free_row
     is_free = ((row >= 0) & (row < free_rows))[:, None] & (group < groups)[None, :]

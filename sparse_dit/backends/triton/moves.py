@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Groups
+from sparse_dit.core.compensation import Groups, ValueRange
 from sparse_dit.core.ordering.order import Order
 
 MOST_PROGRAMS = 32_768
@@ -54,6 +54,9 @@ def _merge_and_scatter(
     exact_ptr,
     skipped_ptr,
     share_ptr,
+    rows: tl.int32,
+    low_ptr,
+    high_ptr,
     index_ptr,
     index_stride: tl.int64,
     count: tl.int32,
@@ -61,19 +64,20 @@ def _merge_and_scatter(
     output_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
-    largest,
     HEAD_DIM: tl.constexpr,
     GROUP: tl.constexpr,
 ):
     channels, groups = tl.arange(0, HEAD_DIM), tl.cdiv(count, GROUP)
     for item in range(tl.program_id(0), heads * groups, tl.num_programs(0)):
         head, group = (item // groups).to(tl.int64), item % groups
+        low = tl.load(low_ptr + head * HEAD_DIM + channels).to(tl.float32)
+        high = tl.load(high_ptr + head * HEAD_DIM + channels).to(tl.float32)
         for position in range(group * GROUP, tl.minimum(group * GROUP + GROUP, count)):
-            row = head * count + position
+            row = head * rows + position
             exact = tl.load(exact_ptr + row * HEAD_DIM + channels).to(tl.float32)
             skipped = tl.load(skipped_ptr + row * HEAD_DIM + channels).to(tl.float32)
             merged = exact + (skipped - exact) * tl.load(share_ptr + row)
-            merged = tl.where(merged > largest, largest, tl.where(merged < -largest, -largest, merged))
+            merged = tl.where(merged > high, high, tl.where(merged < low, low, merged))
             target = tl.load(index_ptr + head * index_stride + position)
             place = output_ptr + head * head_stride + target * token_stride + channels
             tl.store(place, merged.to(output_ptr.dtype.element_ty))
@@ -102,13 +106,22 @@ def gather_groups(tokens: Tensor, index: Tensor, free: slice) -> Groups:
 
 
 def merge_and_scatter(
-    call: Call, order: Order, exact: Tensor, exact_lse: Tensor, skipped: Tensor, skipped_lse: Tensor
+    call: Call,
+    order: Order,
+    exact: Tensor,
+    exact_lse: Tensor,
+    skipped: Tensor,
+    skipped_lse: Tensor,
+    value_range: ValueRange,
 ) -> None:
     index, output = order.query[:, call.budget.free_queries], call.output[:, call.query_layout.video_start :]
     _merge_and_scatter[_grid(*index.shape)](
         exact_ptr=exact.contiguous(),
         skipped_ptr=skipped.contiguous(),
         share_ptr=torch.sigmoid(skipped_lse - exact_lse).contiguous(),
+        rows=exact.shape[1],
+        low_ptr=value_range.low.contiguous(),
+        high_ptr=value_range.high.contiguous(),
         index_ptr=index,
         index_stride=index.stride(0),
         count=index.shape[1],
@@ -116,7 +129,6 @@ def merge_and_scatter(
         output_ptr=output,
         head_stride=output.stride(0),
         token_stride=output.stride(1),
-        largest=torch.finfo(output.dtype).max,
         HEAD_DIM=output.shape[2],
         GROUP=GROUP_SIZE,
     )

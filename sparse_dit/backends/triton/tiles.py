@@ -39,6 +39,12 @@ def token_offsets(head, head_stride, tokens, token_stride, HEAD_DIM: tl.constexp
 
 
 @triton.jit
+def finite(numbers):
+    """As `core.windows.finite`."""
+    return tl.where(tl.abs(numbers) < float("inf"), numbers, 0.0)
+
+
+@triton.jit
 def as_fp8(numbers):
     """Float32 numbers, rounded to E4M3."""
     if _INTERPRETING:

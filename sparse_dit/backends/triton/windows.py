@@ -7,10 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.tiles import token_offsets, vector_strides
-from sparse_dit.core.blocks import count_blocks
+from sparse_dit.backends.triton.tiles import finite, token_offsets, vector_strides
+from sparse_dit.core import compensation
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
+from sparse_dit.core.compensation import ValueRange
 
 STEP = tl.constexpr(32)
+SATURATION = tl.constexpr(compensation.SATURATION)
 
 
 class Moments(NamedTuple):
@@ -22,6 +25,15 @@ class Moments(NamedTuple):
     """[heads, windows, 2]: over all channels, the variance and the mean square."""
     longest: Tensor | None
     """[heads, windows]: the largest norm of a token, if asked for. It covers every window, summarised or not."""
+
+
+class Damping(NamedTuple):
+    """Asks a pass over the queries for `compensation.damping`. Both are float32 and contiguous."""
+
+    key_variance: Tensor
+    """[heads, head_dim], from the `OutlierLimits`."""
+    factors: Tensor
+    """[heads, queries], to be filled."""
 
 
 @kernel
@@ -42,9 +54,13 @@ def _gather_windows(
     variance_ptr,
     totals_ptr,
     longest_ptr,
+    extremes_ptr,
+    damping,
+    scale,
     first_summarised: tl.int32,
     summarised: tl.int32,
     HEAD_DIM: tl.constexpr,
+    FINITE: tl.constexpr,
 ):
     window, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     source, first = head % source_heads, window * window_size
@@ -53,6 +69,12 @@ def _gather_windows(
     origin_index = tl.load(index_ptr + tl.minimum(first + tl.arange(0, 1), count - 1))
     origin = tl.load(tokens_ptr + token_offsets(source, head_stride, origin_index, token_stride, HEAD_DIM))
     origin = origin.to(tl.float32)
+    if FINITE:
+        origin = finite(origin)
+    if extremes_ptr is not None:
+        low, high = tl.sum(origin, 0), tl.sum(origin, 0)
+    if damping is not None:
+        weights = tl.load(damping.key_variance + head * HEAD_DIM + channels) * (scale * scale / SATURATION)
     total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
     squared_norms = tl.zeros([STEP], tl.float32)
     for start in range(first, tl.minimum(first + window_size, padded_count), STEP):
@@ -64,6 +86,13 @@ def _gather_windows(
             offsets = token_offsets(head, ordered_stride, positions, HEAD_DIM // 8, HEAD_DIM)
             tl.store(ordered_ptr + offsets, tokens, mask=(positions < padded_count)[:, None])
         tokens = tokens.to(tl.float32)
+        if FINITE:
+            tokens = finite(tokens)
+        if extremes_ptr is not None:
+            low, high = tl.minimum(low, tl.min(tokens, 0)), tl.maximum(high, tl.max(tokens, 0))
+        if damping is not None:
+            factors = tl.rsqrt(tl.maximum(tl.sum(tokens * tokens * weights[None, :], 1), 1.0))
+            tl.store(damping.factors + head * count + positions, factors, mask=positions < count)
         if longest_ptr is not None:
             squared_norms = tl.maximum(squared_norms, tl.sum(tokens * tokens, 1))
         deviation = tokens - origin
@@ -72,6 +101,10 @@ def _gather_windows(
 
     if longest_ptr is not None:
         tl.store(longest_ptr + head * tl.num_programs(0) + window, tl.sqrt(tl.max(squared_norms)))
+    if extremes_ptr is not None:
+        extremes_ptr += (head * tl.num_programs(0) + window) * 2 * HEAD_DIM
+        tl.store(extremes_ptr + channels, low.to(extremes_ptr.dtype.element_ty))
+        tl.store(extremes_ptr + HEAD_DIM + channels, high.to(extremes_ptr.dtype.element_ty))
     place = window - first_summarised
     if (place >= 0) & (place < summarised):
         length = tl.maximum(tl.minimum(count - first, window_size), 1)
@@ -91,16 +124,23 @@ def gather_windows(
     mean: Tensor,
     first_window: int = 0,
     find_longest: bool = False,
+    *,
+    as_finite: bool = False,
+    damping: Damping | None = None,
+    scale: float = 1.0,
+    extremes: Tensor | None = None,
 ) -> Moments:
     """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the window `first_window` on.
 
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
     The index may list the heads several times over.
+
+    Queries are summarised `as_finite`, and copied as they are; their `damping` needs the logits' `scale`.
+    `extremes` is for `gather_values`.
     """
-    padded_count = index.shape[1] if ordered is None else ordered.shape[1]
     variance = mean.new_empty(mean.shape, dtype=torch.float32)
     totals = variance.new_empty(*mean.shape[:2], 2)
-    windows = max(count_blocks(padded_count, window_size), first_window + mean.shape[1])
+    padded_count, windows = _extent(index, window_size, ordered, mean, first_window)
     longest = variance.new_empty(len(index), windows) if find_longest else None
     _gather_windows[windows, len(index)](
         tokens,
@@ -118,9 +158,29 @@ def gather_windows(
         variance_ptr=variance,
         totals_ptr=totals,
         longest_ptr=longest,
+        extremes_ptr=extremes,
+        damping=damping,
+        scale=scale,
         first_summarised=first_window,
         summarised=mean.shape[1],
         HEAD_DIM=tokens.shape[-1],
+        FINITE=as_finite,
         num_warps=1,
     )
     return Moments(mean, variance, totals, longest)
+
+
+def gather_values(
+    value: Tensor, index: Tensor, ordered: Tensor | None, mean: Tensor, first_group: int = 0
+) -> tuple[Moments, ValueRange]:
+    """As `gather_windows` in groups, with the range of all the values listed."""
+    _, windows = _extent(index, GROUP_SIZE, ordered, mean, first_group)
+    extremes = value.new_empty(len(index), 2 * windows, value.shape[2])
+    moments = gather_windows(value, index, GROUP_SIZE, ordered, mean, first_group, extremes=extremes)
+    return moments, ValueRange(*extremes.aminmax(dim=1))
+
+
+def _extent(index: Tensor, window_size: int, ordered: Tensor | None, mean: Tensor, first: int) -> tuple[int, int]:
+    """The tokens to write for each head, and the windows that it takes to fill both outputs."""
+    padded_count = index.shape[1] if ordered is None else ordered.shape[1]
+    return padded_count, max(count_blocks(padded_count, window_size), first + mean.shape[1])

@@ -62,7 +62,7 @@ class _Kernel:
         self.head_dim, self.causal, self.stand_ins = head_dim, causal, stand_ins
         self.vectors = instructions.panel_vectors
         self.panel_queries = self.vectors * instructions.lanes
-        self.program = Program([FLOATS] * 10 + [INDICES] * 4 + [INDEX] * 6 + [FLOAT], instructions.lanes)
+        self.program = Program([FLOATS] * 13 + [INDICES] * 4 + [INDEX] * 6 + [FLOAT], instructions.lanes)
         self.scratch = self.program.scratch
         (
             # [tokens, head_dim], each with a stride for its tokens. Query i, and its output, are token `places[i]`.
@@ -79,6 +79,10 @@ class _Kernel:
             self.mean_value,
             self.bias,
             self.slope,
+            self.damping,
+            # Also only with `stand_ins`: the `ValueRange`.
+            self.low,
+            self.high,
             self.places,
             # The rows in the order to take them. Row r keeps the tiles `tiles[starts[r] : starts[r + 1]]`.
             self.order,
@@ -153,7 +157,11 @@ class _Kernel:
             factor = 1.0 / program.maximum(panel.row_sum[lane], 1.0)
             output = self.output + self.places[number] * self.output_stride
             with program.loop(self.head_dim) as channel:
-                output[channel] = panel.output[channel * self.panel_queries + lane] * factor
+                result = panel.output[channel * self.panel_queries + lane] * factor
+                if self.stand_ins:
+                    result = program.maximum(result, self.low[channel])
+                    result = program.where(self.high[channel] < result, self.high[channel], result)
+                output[channel] = result
 
     def _attend_tile(
         self,
@@ -190,15 +198,22 @@ class _Kernel:
         decay = self._softmax(panel, keys)
         self._for_strips(head_dim, add_values)
 
-    def _add_first_order(self, panel: _Panel, _: Value) -> None:
+    def _add_first_order(self, panel: _Panel, first_query: Value) -> None:
         program, head_dim = self.program, self.head_dim
         output, row_sum = program.vectors(panel.output), program.vectors(panel.row_sum)
+        dampings = [
+            self.damping[program.minimum(first_query + lane, self.queries - 1)] for lane in range(self.panel_queries)
+        ]
+        weights = [
+            row_sum[place] * program.vector(dampings[place * program.lanes : (place + 1) * program.lanes])
+            for place in range(self.vectors)
+        ]
 
         def add_strip(first: Value, count: int) -> None:
             lines = [self.slope + first + line for line in range(count)]
             for place, total in enumerate(self._products(lines, head_dim, panel.query, head_dim, self.slope)):
                 at = first * self.vectors + place
-                output[at] = program.fma(total, row_sum[place % self.vectors], output[at])
+                output[at] = program.fma(total, weights[place % self.vectors], output[at])
 
         self._for_strips(head_dim, add_strip)
 

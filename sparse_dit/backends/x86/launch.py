@@ -9,7 +9,7 @@ from sparse_dit.backends.x86 import threads
 from sparse_dit.backends.x86.flash import ROW_QUERIES, TILE_KEYS, compiled, scratch_floats
 from sparse_dit.backends.x86.passes import with_whole_tokens
 from sparse_dit.core.blocks import count_blocks, stretch
-from sparse_dit.core.compensation import StandIns
+from sparse_dit.core.compensation import StandIns, ValueRange
 from sparse_dit.core.operator import BlockShape
 
 CHUNK_TOKENS = 1 << 18
@@ -39,10 +39,12 @@ def attend_at(
     scale: float,
     causal: bool = False,
     stand_ins: StandIns | None = None,
+    value_range: ValueRange | None = None,
 ) -> Tensor:
     """For one sample, attend with the queries at the [heads, queries] `places`, and write `output` at the same places.
 
-    `stand_ins` join in the softmax. The mask, their rows and the log-sum-exp returned are in the order of `places`.
+    `stand_ins` join in the softmax, and need a `value_range` to hold the output to. The mask, their rows and the
+    log-sum-exp returned are in the order of `places`.
     """
     (heads, queries), (key_heads, keys, head_dim) = places.shape, key.shape
     kernel = compiled(torch.backends.cpu.get_cpu_capability(), head_dim, causal, stand_ins is not None)
@@ -54,7 +56,10 @@ def attend_at(
     def arguments_of(head: int) -> threads.Arguments:
         key_head = head // (heads // key_heads)
         kept = stretch(stretch(mask[head], block_shape[0] // ROW_QUERIES, 0), block_shape[1] // TILE_KEYS)
-        skipped = [query.new_empty(0)] * 4 if stand_ins is None else _stand_ins_of(stand_ins, head, base_2_scale)
+        skipped = [query.new_empty(0)] * 7
+        if stand_ins is not None:
+            assert value_range is not None
+            skipped = [*_stand_ins_of(stand_ins, head, base_2_scale), value_range.low[head], value_range.high[head]]
         lists = places[head].long(), *_work_lists(kept[:rows, :tiles])
         tables = key[key_head], value[key_head], row_max[head], row_sum[head], *skipped, *lists
         return query[head], output[head], *(table.contiguous() for table in tables), *numbers
@@ -67,9 +72,10 @@ def attend_at(
 
 
 def _stand_ins_of(stand_ins: StandIns, head: int, base_2_scale: float) -> list[Tensor]:
-    """The kernel's `mean_key`, `mean_value`, `bias` and `slope`. At a scale of zero the slope is zero too."""
-    key, value, bias, slope = (tensor[head].float() for tensor in stand_ins[:4])
-    return [key, value, stretch(bias / math.log(2), stand_ins.row_size // ROW_QUERIES, 0), slope / (base_2_scale or 1)]
+    """The kernel's `mean_key`, `mean_value`, `bias`, `slope` and `damping`. At scale zero the slope is zero too."""
+    key, value, bias, slope, damping = (tensor[head].float() for tensor in stand_ins[:5])
+    bias = stretch(bias / math.log(2), stand_ins.row_size // ROW_QUERIES, 0)
+    return [key, value, bias, slope / (base_2_scale or 1), damping]
 
 
 def _work_lists(kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:

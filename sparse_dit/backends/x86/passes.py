@@ -4,6 +4,7 @@ Tokens are float32 [heads, tokens, head_dim], and an index lists some of each he
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -19,14 +20,26 @@ SPAN = 256
 """The projections that a thread takes at a time."""
 
 
-def gather_windows(tokens: Tensor, index: Tensor, window_size: int, copy: bool = True) -> Windows:
-    """As `core.windows.gather_windows`. Without `copy`, the result holds the moments and no tokens."""
+def gather_windows(tokens: Tensor, index: Tensor, window_size: int) -> Windows:
+    """As `core.windows.gather_windows`."""
     (heads, count), head_dim = index.shape, tokens.shape[2]
-    ordered = tokens.new_empty(heads, count if copy else 0, head_dim)
+    ordered = tokens.new_empty(heads, count, head_dim)
     mean, variance = tokens.new_empty(2, heads, count_blocks(count, window_size), head_dim)
-    kernel = _runs_kernel(torch.backends.cpu.get_cpu_capability(), head_dim, copy)
+    kernel = _windows_kernel(torch.backends.cpu.get_cpu_capability(), head_dim)
     _run(kernel, tokens, index, window_size, ordered, mean, variance)
     return Windows(ordered, mean, variance)
+
+
+def query_squares(query: Tensor, index: Tensor, row_size: int, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's mean squared query, and the sum of each query's squares under the [heads, head_dim] `weights`.
+
+    A square that is not finite counts as zero.
+    """
+    (heads, count), head_dim = index.shape, query.shape[2]
+    means, sums = query.new_empty(heads, count_blocks(count, row_size), head_dim), query.new_empty(heads, count)
+    kernel = _squares_kernel(torch.backends.cpu.get_cpu_capability(), head_dim)
+    _run(kernel, query, index, row_size, weights.contiguous(), means, sums)
+    return means, sums
 
 
 def projections(tokens: Tensor, index: Tensor, directions: Tensor) -> Tensor:
@@ -77,7 +90,7 @@ class _Pass:
 
 
 @functools.cache
-def _runs_kernel(instruction_set: str, head_dim: int, copy: bool) -> threads.Kernel:
+def _windows_kernel(instruction_set: str, head_dim: int) -> threads.Kernel:
     kernel = _Pass(head_dim, tables=3)
     program, (ordered, means, variances) = kernel.program, kernel.tables
     with program.shared_loop((kernel.count + kernel.size - 1) // kernel.size) as window:
@@ -87,8 +100,7 @@ def _runs_kernel(instruction_set: str, head_dim: int, copy: bool) -> threads.Ker
 
         def add_token(offset: Value, sums: list[Value]) -> list[Value]:
             token = kernel.token(first + offset)
-            if copy:
-                program.store(ordered + (first + offset) * head_dim, token)
+            program.store(ordered + (first + offset) * head_dim, token)
             return [sums[0] + token]
 
         def add_square(offset: Value, sums: list[Value]) -> list[Value]:
@@ -98,6 +110,26 @@ def _runs_kernel(instruction_set: str, head_dim: int, copy: bool) -> threads.Ker
         mean = program.fold(length, [program.splat(0.0)], add_token)[0] * weight
         program.store(means + window * head_dim, mean)
         program.store(variances + window * head_dim, program.fold(length, [program.splat(0.0)], add_square)[0] * weight)
+    return program.compile(INSTRUCTION_SETS[instruction_set].features)
+
+
+@functools.cache
+def _squares_kernel(instruction_set: str, head_dim: int) -> threads.Kernel:
+    kernel = _Pass(head_dim, tables=3)
+    program, (weights, means, weighted_sums) = kernel.program, kernel.tables
+    with program.shared_loop((kernel.count + kernel.size - 1) // kernel.size) as row:
+        first = row * kernel.size
+        length, zero = program.minimum(kernel.count - first, kernel.size), program.splat(0.0)
+
+        def add_square(offset: Value, sums: list[Value]) -> list[Value]:
+            token = kernel.token(first + offset)
+            square = token * token
+            square = program.where(square < math.inf, square, zero)
+            weighted_sums[first + offset] = program.total(square * program.load(weights))
+            return [sums[0] + square]
+
+        total = program.fold(length, [zero], add_square)[0]
+        program.store(means + row * head_dim, total * program.splat(1.0 / program.as_float(length)))
     return program.compile(INSTRUCTION_SETS[instruction_set].features)
 
 

@@ -9,7 +9,7 @@ from sparse_dit.core import scoring
 from sparse_dit.core.blocks import GROUP_SIZE, from_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Spreads, StandIns, bias_and_slope
+from sparse_dit.core.compensation import Spreads, StandIns, bias_and_slope, damping, find_value_range
 from sparse_dit.core.ordering.clusters import Side, Sorter, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
@@ -33,7 +33,8 @@ class X86Stages(Stages):
         budget, row_size = call.budget, call.budget.block_shape[0]
         query_index, key_index = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         places = query_index[:, budget.free_queries]
-        rows = passes.gather_windows(call.query, places, row_size, copy=False)
+        weights = selection.limits.key_variance * call.scale**2
+        query_squares, logit_variance = passes.query_squares(call.query, places, row_size, weights)
         key, value = (passes.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
         kept = from_bits(selection.bits, selection.limits.weight.shape[1])
 
@@ -41,11 +42,18 @@ class X86Stages(Stages):
             _free_groups(windows, budget) for windows in (key, value)
         )
         value_squares = (value_variance + mean_value.square()).sum(-1)
-        spreads = Spreads(rows.variance + rows.mean.square(), key_variance, value_squares)
+        spreads = Spreads(query_squares, key_variance, value_squares)
         bias, slope = bias_and_slope(spreads, keys - mean_key[:, :, None], values, kept, selection.limits, call.scale)
         tensors = call.query, key.tokens, value.tokens, call.output, kept_units(kept, budget)
-        stand_ins = StandIns(mean_key, mean_value, bias, slope, row_size)
-        attend_at(places, *tensors, (row_size, budget.unit), call.scale, stand_ins=stand_ins)
+        stand_ins = StandIns(mean_key, mean_value, bias, slope, damping(logit_variance), row_size)
+        attend_at(
+            places,
+            *tensors,
+            (row_size, budget.unit),
+            call.scale,
+            stand_ins=stand_ins,
+            value_range=find_value_range(value.tokens),
+        )
         attend_pinned_rows(call, query_index, key.tokens, value.tokens)
 
 

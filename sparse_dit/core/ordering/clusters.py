@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparse_dit.core.ordering.halving import levels
 from sparse_dit.core.packing import take
-from sparse_dit.core.windows import for_estimates
+from sparse_dit.core.windows import finite, for_estimates
 
 SAMPLES = 128
 """Tokens of a segment from which its direction is estimated."""
@@ -50,6 +50,7 @@ PLAIN_SORTER = Sorter()
 
 def cluster_orders(query: Side, key: Side, sorter: Sorter = PLAIN_SORTER) -> tuple[Tensor, Tensor]:
     """Each side's order, its distances being those that the other side sees."""
+    query = query._replace(tokens=finite(query.tokens))
     return (
         cluster_order(query.tokens, metric_of(key.tokens), query.block_size, query.leaf_size, sorter),
         cluster_order(key.tokens, metric_of(query.tokens, QUERY_MEAN_WEIGHT), key.block_size, key.leaf_size, sorter),

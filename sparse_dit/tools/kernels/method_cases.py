@@ -105,9 +105,10 @@ def _clustered_error(bench: Bench, call: Call, stages: Stages) -> float:
     stand_ins = compensation.summarise(
         split_blocks(query, row_size), query.shape[1], keys, values, kept, limits, call.scale
     )
-    stand_ins = stand_ins._replace(bias=stand_ins.bias[:, probes // row_size], row_size=1)
-    skipped, skipped_lse = compensation.attend_stand_ins(query[:, probes], stand_ins, call.scale)
-    skipped = compensation.add_first_order(skipped, query[:, probes], stand_ins.slope)
-    return worst_error(
-        take(call.output, query_index), probes, compensation.merge(exact, exact_lse, skipped, skipped_lse)
+    stand_ins = stand_ins._replace(
+        bias=stand_ins.bias[:, probes // row_size], damping=stand_ins.damping[:, probes], row_size=1
     )
+    skipped, skipped_lse = compensation.attend_stand_ins(query[:, probes], stand_ins, call.scale)
+    skipped = compensation.add_first_order(skipped, query[:, probes], stand_ins)
+    expected = compensation.merge(exact, exact_lse, skipped, skipped_lse, compensation.find_value_range(value))
+    return worst_error(take(call.output, query_index), probes, expected)

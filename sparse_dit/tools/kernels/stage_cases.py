@@ -8,6 +8,7 @@ import torch
 
 from sparse_dit.backends.ascend.stages import TritonMoves, why_not_triton
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import find_value_range
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
 from sparse_dit.core.stages import Stages
@@ -57,9 +58,10 @@ def move_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[Ro
         )
         exact, skipped = query[:, free].contiguous(), call.value[:, free].contiguous()
         lse = torch.zeros(exact.shape[:2], device=exact.device)
+        parts = exact, lse, skipped, lse, find_value_range(call.value)
         functions: dict[str, Callable[[], object]] = {
             "gather and pool": functools.partial(moves.gather_groups, call.key, index, call.budget.free_keys),
-            "merge and scatter": functools.partial(moves.merge_and_scatter, call, order, exact, lse, skipped, lse),
+            "merge and scatter": functools.partial(moves.merge_and_scatter, call, order, *parts),
         }
         for name, function in functions.items():
             yield bench.timed(
@@ -77,5 +79,6 @@ def _moved(stages: Stages, call: Call, order: Order) -> list[torch.Tensor]:
     )
     groups = stages.gather_groups(part.key, source_index(order.key, call.key_layout), call.budget.free_keys)
     exact, skipped = part.query[:, free].clone(), part.value[:, free].contiguous()
-    stages.merge_and_scatter(part, order, exact, exact[..., 0].float().clone(), skipped, skipped[..., 0].float())
+    exact_lse, skipped_lse = exact[..., 0].float().clone(), skipped[..., 0].float()
+    stages.merge_and_scatter(part, order, exact, exact_lse, skipped, skipped_lse, find_value_range(part.value))
     return [result.float() for result in (*groups, part.output)]

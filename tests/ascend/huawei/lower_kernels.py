@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 from sparse_dit.backends.ascend.stages import TritonMoves, has_triton_ascend
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import find_value_range
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.core.ordering.order import Order
 
@@ -70,5 +71,7 @@ for dtype, head_dim in ((torch.bfloat16, 128), (torch.float16, 64)):
     tokens, index, layout = torch.zeros(2, 256, head_dim, dtype=dtype), torch.zeros(2, 256).int(), Layout(256)
     call = Call(tokens, tokens, tokens, tokens, layout, layout, Budget(256, 256, (128, 128), Border(), 1), None, 1.0)
     TritonMoves().gather_groups(tokens, index, slice(0, 256))
-    TritonMoves().merge_and_scatter(call, Order(index, index), tokens, index.float(), tokens, index.float())
+    TritonMoves().merge_and_scatter(
+        call, Order(index, index), tokens, index.float(), tokens, index.float(), find_value_range(tokens)
+    )
 print(json.dumps(results))

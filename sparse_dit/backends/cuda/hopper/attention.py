@@ -30,6 +30,7 @@ def _hopper_attention(
     lists,
     stand_ins,
     scales,
+    value_range,
     output_ptr,
     output_batch_stride: gl.int64,
     output_head_stride: gl.int64,
@@ -66,8 +67,8 @@ def _hopper_attention(
     output = Output(output_ptr, *strides, lse_ptr, index_ptr, index_stride)
     gl.warp_specialize(
         [
-            (worker, (rings, totals, sizes, lists, stand_ins, scales, output, scale, 0)),
-            (worker, (rings, totals, sizes, lists, stand_ins, scales, output, scale, 1)),
+            (worker, (rings, totals, sizes, lists, stand_ins, scales, value_range, output, scale, 0)),
+            (worker, (rings, totals, sizes, lists, stand_ins, scales, value_range, output, scale, 1)),
             (loader, (query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, stand_ins)),
         ],
         [4, 1],

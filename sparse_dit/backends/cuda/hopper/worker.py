@@ -60,7 +60,17 @@ def _with_total(acc, row_max, total, total_max):
 
 
 @gluon.jit
-def _store(output, result, sizes, flat_head, first_query, SCATTER: gl.constexpr):
+def _clamped(halves, low, high):
+    """Two numbers at a time, where Triton would widen each to float32. A NaN stays."""
+    if halves.dtype == gl.bfloat16:
+        clamp: gl.constexpr = "{ .reg .b32 t; max.NaN.bf16x2 t, $1, $2; min.NaN.bf16x2 $0, t, $3; }"
+    else:
+        clamp: gl.constexpr = "{ .reg .b32 t; max.NaN.f16x2 t, $1, $2; min.NaN.f16x2 $0, t, $3; }"
+    return gl.inline_asm_elementwise(clamp, "=r,r,r,r", [halves, low, high], halves.dtype, is_pure=True, pack=2)
+
+
+@gluon.jit
+def _store(output, result, value_range, sizes, flat_head, first_query, count, SCATTER: gl.constexpr):
     HEAD_DIM: gl.constexpr = result.shape[1]
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // HEAD_DIM, HEAD_DIM // 8], [4, 1], [1, 0])
     tokens = first_query + gl.arange(0, HALF, gl.SliceLayout(1, STORED))
@@ -69,18 +79,22 @@ def _store(output, result, sizes, flat_head, first_query, SCATTER: gl.constexpr)
         tokens = gl.load(output.targets + flat_head * output.targets_stride + tokens, mask=real, other=0)
     head_start = flat_head // sizes.heads * output.batch_stride + flat_head % sizes.heads * output.head_stride
     starts = (head_start + tokens * output.token_stride) * 8
-    offsets = starts[:, None] + gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))[None, :]
-    if output.pointer.dtype.element_ty == gl.float16:
+    channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, STORED))
+    if value_range is None and output.pointer.dtype.element_ty == gl.float16:
         result = gl.where(result > 65504.0, 65504.0, gl.where(result < -65504.0, -65504.0, result))
-    gl.store(
-        output.pointer + offsets,
-        gl.convert_layout(result.to(output.pointer.dtype.element_ty), STORED),
-        mask=real[:, None],
-    )
+    stored = gl.convert_layout(result.to(output.pointer.dtype.element_ty), STORED)
+    if value_range is not None:
+        # In this layout a thread has 8 channels, so each bound is one load.
+        of_head = flat_head // sizes.heads_per_key * HEAD_DIM + channels
+        low, high = gl.load(value_range.low + of_head), gl.load(value_range.high + of_head)
+        # A row that keeps nothing stays zero.
+        low, high = gl.where(count > 0, low, gl.zeros_like(low)), gl.where(count > 0, high, gl.zeros_like(high))
+        stored = _clamped(stored, low[None, :], high[None, :])
+    gl.store(output.pointer + (starts[:, None] + channels[None, :]), stored, mask=real[:, None])
 
 
 @gluon.jit
-def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: gl.constexpr):
+def worker(rings, totals, sizes, lists, stand_ins, scales, value_range, output, scale, PART: gl.constexpr):
     IN_GROUPS: gl.constexpr = stand_ins is not None
     query = rings.query.tiles.index(PART)
     HEAD_DIM: gl.constexpr = query.shape[1]
@@ -146,11 +160,13 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
             result = _with_total(acc, state.row_max, total, total_max) * per_row(1 / state.row_sum, acc)
             result = result * gl.load(scales.value + of_head)[None, :] + gl.load(scales.value_mean + of_head)[None, :]
         if IN_GROUPS:
+            of_queries = flat_head.to(gl.int64) * sizes.query_tokens + positions
+            damping = gl.load(stand_ins.damping + of_queries, mask=positions < sizes.query_tokens, other=0.0)
             slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
             first_order = warpgroup_mma(query, slope, blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
             release(rings.key, state.key_turn)
             mbarrier.arrive(rings.query.empty.index(0))
-            share = skipped_sum / state.row_sum
+            share = skipped_sum / state.row_sum * damping
             if scales is not None:
                 slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * GROUPS_PER_TILE
                 slope_scale = gl.full([HEAD_DIM], 0.0, gl.float32, gl.SliceLayout(0, OUTPUT))
@@ -164,6 +180,6 @@ def worker(rings, totals, sizes, lists, stand_ins, scales, output, scale, PART: 
             lse_ptr = output.lse + flat_head.to(gl.int64) * sizes.query_tokens + positions
             gl.store(lse_ptr, gl.where(count > 0, lse, -float("inf")), mask=positions < sizes.query_tokens)
             result = gl.where(count > 0, result, 0.0)
-        _store(output, result, sizes, flat_head, first_query, IN_GROUPS)
+        _store(output, result, value_range, sizes, flat_head, first_query, count, IN_GROUPS)
         served += 1
         item = _next_item(rings, served)

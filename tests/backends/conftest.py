@@ -1,0 +1,1 @@
+from ascend.conftest import card  # noqa: F401
