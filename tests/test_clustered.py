@@ -107,7 +107,7 @@ def test_pinned_keys_stay_in_their_blocks_and_what_wan_14b_holds_at_720p_is_unde
     attend(clumped(4096), Layout(4096, (16, 16, 16)), slot)
     assert slot.order.key[0, :256].tolist() == list(range(256))
     assert slot.order.key[0, -128:].tolist() == list(range(4096 - 128, 4096))
-    (selection,) = slot.selections.values()
+    selection = slot.selection
     scale = 75_600 / 4096
     linear = sum(x.untyped_storage().nbytes() for x in (*slot.order, selection.counts, *selection.limits)) * scale
     bits = 75_600**2 * selection.bits.nbytes / (4096 * (4096 - 384))
@@ -186,7 +186,7 @@ def test_a_layers_budget_goes_to_the_head_that_needs_it_at_the_same_sparsity():
     for budget in ("layer", "row"):
         config, slot = SparseConfig(sparsity=0.85, budget=budget), Slot()
         result = engine.attend(*inputs, [Layout(2048)], config, resolve(inputs[0], config), slots=[slot])
-        (selection,) = slot.selections.values()
+        selection = slot.selection
         assert from_bits(selection.bits, 32).sum() * 128 * 64 == result.kept_pairs == 4 * 2048 * 2 * 128
         results[budget] = error_of(result.output, *inputs), selection.counts.mean(1).tolist()
     assert results["row"][1] == [2] * 4

@@ -1,18 +1,23 @@
 """`SparseAttention`, as a host that is not diffusers uses it."""
 
 import copy
+import itertools
 import re
 import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from sparse_dit import SparseAttention, sparse_attention
+from sparse_dit.api import calls
+from sparse_dit.methods import clustered
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.sketch import Sketch
 
 GRID, TOKENS = (4, 16, 16), 1024
 
@@ -83,15 +88,16 @@ def test_lengths_need_no_grid():
     assert torch.equal(padded[:, :, :900], cut)
 
 
-def test_what_is_held_belongs_to_a_transformer_a_layer_and_a_sample(slots):
+def test_what_is_held_belongs_to_a_transformer_a_layer_a_module_and_a_sample(slots):
     attention = make()
     attention.set_step(0, 9)
-    calls = [{}, {}, {"samples": ["a", "a"]}, {"samples": [1, "a"]}, {"layer": 1}, {"transformer": "low noise"}]
-    for call in calls:
+    made = [{}, {}, {"samples": ["a", "a"]}, {"samples": ["b", "a"]}, {"layer": 1}, {"transformer": "low noise"}]
+    made += [{"module": "control"}, {"scale": 1.0}]
+    for call in made:
         attention(*inputs(batch=2), **{"layer": 0, "grid": GRID} | call)
     numbers = {}
     shared = [[numbers.setdefault(id(slot()), len(numbers)) for slot in call] for call in slots]
-    assert shared == [[0, 1], [0, 1], [2, 2], [1, 2], [3, 4], [5, 6]]
+    assert shared == [[0, 1], [0, 1], [2, 2], [3, 2], [4, 5], [6, 7], [8, 9], [10, 11]]
 
 
 def test_what_is_held_is_freed_when_unused_and_when_the_run_ends(slots):
@@ -106,13 +112,12 @@ def test_what_is_held_is_freed_when_unused_and_when_the_run_ends(slots):
 
 def test_layers_from_the_end_are_counted_in_the_first_step_or_given():
     for arguments, dense_steps in (({}, 1), ({"layer_count": 3}, 0)):
-        attention, seen = make(dense_layers=[-1], dense_steps=dense_steps), set()
-        attention.run.observer = lambda call, seen=seen: seen.add(call.place.layer)
+        attention = make(dense_layers=[-1], dense_steps=dense_steps)
         for index in range(2):
             attention.set_step(index, 2)
             for layer in range(3):
                 attention(*inputs(), layer=layer, **arguments)
-        assert seen == {0, 1}
+        assert list(attention.stats().layer_errors) == [0, 1]
     with pytest.warns(UserWarning, match="layer_count"):
         make(dense_layers=[-1])(*inputs(), layer=0)
 
@@ -141,6 +146,9 @@ def test_a_call_without_a_step_or_with_gradients_is_dense_and_says_why():
         ({"lengths": [2000]}, "from 1 to 1024"),
         ({"samples": "a"}, "a list of 1"),
         ({"samples": [[0]]}, "name each sample"),
+        ({"module": torch.zeros(1)}, "name it by"),
+        ({"lengths": [900], "mask": torch.ones(1, 1, 1, TOKENS, dtype=torch.bool)}, "pass only one"),
+        ({"dense": lambda query, key, value: query.flatten(2)}, "shaped as its query"),
     ],
 )
 def test_bad_arguments_are_refused_on_a_dense_step_too(arguments, message):
@@ -169,6 +177,143 @@ def test_one_full_graph_serves_dense_and_sparse_steps(layout, backend):
                 attention.set_step(index, 3)
             assert torch.equal(compiled(twin, *tensors), model(eager, *tensors))
     assert twin.stats() == eager.stats() and twin.stats().sparse_calls == 4
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_the_hosts_kernel_takes_the_dense_calls_in_the_hosts_layout_and_never_sees_padding(layout):
+    tensors, seen = [x.transpose(1, 2) if layout == "bshd" else x for x in inputs(batch=2)], []
+    axis = 1 if layout == "bshd" else 2
+
+    def dense(query, key, value):
+        seen.append((len(query), key.shape[axis]))
+        return torch.ones_like(query)
+
+    attention = make(dense_steps=1)
+    with attention.run():
+        attention.set_step(0, 2)
+        assert attention(*tensors, layer=0, layout=layout, dense=dense).eq(1).all()
+        padded = attention(*tensors, layer=1, layout=layout, dense=dense, lengths=[TOKENS, 900]).movedim(axis, 1)
+        assert padded[1, :900].eq(1).all() and not padded[1, 900:].any()
+        attention.set_step(1, 2)
+        attention(*tensors, layer=0, layout=layout, dense=dense)
+    assert seen == [(2, TOKENS), (1, TOKENS), (1, 900)]
+
+
+def doubled_query(query, key, value):
+    return 2 * query
+
+
+def test_a_graph_keeps_the_hosts_kernel_and_the_modules_apart(slots):
+    torch.compiler.reset()
+    attention, tensors = make(dense_steps=1), inputs()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def block(*tensors):
+        return [attention(*tensors, layer=0, module=name, dense=doubled_query) for name in ("main", "control")]
+
+    with attention.run():
+        attention.set_step(0, 4)
+        assert torch.equal(block(*tensors)[0], 2 * tensors[0])
+        attention.set_step(1, 4)
+        block(*tensors)
+        assert slots[0][0]() is not slots[1][0]()
+
+
+@pytest.mark.parametrize("hidden", [None, -torch.inf, torch.finfo(torch.float32).min, -10000.0])
+def test_a_padding_mask_gives_what_lengths_gives(hidden):
+    tensors, real = inputs(tokens=TOKENS + 50), (torch.arange(TOKENS + 50) < TOKENS + 20).view(1, 1, 1, -1)
+    mask = real if hidden is None else torch.where(real, 0.0, hidden)
+    expected = make()(*tensors, layer=0, grid=GRID, lengths=[TOKENS + 20])
+    assert torch.equal(make()(*tensors, layer=0, grid=GRID, mask=mask), expected)
+
+
+def test_any_other_mask_runs_dense_and_says_why():
+    tensors, mask = inputs(), torch.ones(1, 1, TOKENS, TOKENS, dtype=torch.bool).tril()
+    with pytest.warns(UserWarning, match="not plain padding"):
+        output = make()(*tensors, layer=0, grid=GRID, mask=mask)
+    assert torch.equal(output, F.scaled_dot_product_attention(*tensors, mask))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": torch.rand(1, 1, TOKENS, TOKENS)}])
+def test_our_functions_can_take_the_place_of_sdpa(options, monkeypatch):
+    tensors, attention = inputs(), make(dense_steps=1)
+    dense, sparse = F.scaled_dot_product_attention(*tensors, **options), sparse_attention(*tensors, min_tokens=0)
+    usual = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sparse_attention)
+    assert torch.equal(F.scaled_dot_product_attention(*tensors, **usual | options), dense)
+    assert torch.equal(F.scaled_dot_product_attention(*tensors, min_tokens=0, **options), dense if options else sparse)
+    if not options:
+        monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *qkv: attention(*qkv, layer=0))
+        attention.set_step(0, 2)
+        assert torch.equal(F.scaled_dot_product_attention(*tensors), dense)
+
+
+@pytest.fixture
+def first_orders(monkeypatch):
+    """Counts the orders that are made from nothing."""
+    counter = mock.Mock(wraps=clustered.best_order)
+    monkeypatch.setattr(clustered, "best_order", counter)
+    return counter
+
+
+@pytest.mark.parametrize(("grid", "orders"), [(None, 2), ((4, 14, 16), 1)])
+def test_branches_of_unequal_length_order_once_if_their_videos_agree_and_else_once_each(grid, orders, first_orders):
+    attention = make()
+    for index in range(3):
+        attention.set_step(index, 4)
+        for length in (TOKENS, TOKENS - 40):
+            attention(*inputs(), layer=0, grid=grid, lengths=[length])
+    assert first_orders.call_count == orders
+
+
+def test_branches_share_orders_when_they_take_turns_in_each_layer(first_orders):
+    attention = make()
+    for index in range(3):
+        attention.set_step(index, 4)
+        for layer in (0, 0, 1, 1, 2, 2):
+            attention(*inputs(layer), layer=layer)
+    assert first_orders.call_count == 3
+
+
+@pytest.mark.parametrize("differs", range(3), ids=["query", "key", "value"])
+@pytest.mark.parametrize("names", [None, [0]])
+def test_unrelated_calls_at_one_place_each_get_their_own_blocks(differs, names):
+    first, second = inputs(0), list(inputs(0))
+    second[differs] = inputs(1)[differs]
+    attention = make()
+    for index in range(2):
+        attention.set_step(index, 4)
+        outputs = [attention(*tensors, layer=0, samples=names) for tensors in (first, second)]
+    assert torch.equal(outputs[1], make()(*second, layer=0))
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["right guess", "wrong guess"])
+def test_a_call_made_before_its_sketch_arrives_gives_what_waiting_would(seed, monkeypatch, slots):
+    def outputs():
+        attention, found = make(), []
+        for index, each in enumerate((0, seed, 0)):
+            attention.set_step(index, 9)
+            found.append(attention(*inputs(each), layer=0))
+        return torch.stack(found), attention.stats()
+
+    expected, stats = outputs()
+    monkeypatch.setattr(Sketch, "has_arrived", False)
+    found, later_stats = outputs()
+    assert torch.equal(found, expected) and later_stats == stats
+    assert len(slots) == 6 + seed
+
+
+def test_only_the_first_call_of_a_pass_is_sketched_and_none_with_names_in_a_run(monkeypatch):
+    made = mock.Mock(wraps=calls.sketch_projections)
+    monkeypatch.setattr(calls, "sketch_projections", made)
+    attention = make()
+    for names, expected in ((None, 4), (["a"], 4)):
+        with attention.run():
+            for index, _branch, layer in itertools.product(range(2), range(2), range(3)):
+                attention.set_step(index, 4)
+                attention(*inputs(), layer=layer, samples=names)
+        assert made.call_count == expected
 
 
 def test_the_manuals_example_runs_sparse_without_diffusers():

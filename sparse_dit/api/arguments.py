@@ -1,15 +1,36 @@
-"""The arguments that say where a host's tokens lie, checked and turned into layouts."""
+"""The arguments of a call beside its tensors: their checks, and the layouts that they describe."""
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
+from sparse_dit.config import SparseConfig
 from sparse_dit.core.inputs import checked_inputs
 from sparse_dit.core.layout import Grid, Layout
+from sparse_dit.runtime.passes import Place
 
 Lengths = Sequence[int] | Tensor
+Dense = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Arguments(NamedTuple):
+    """As `SparseAttention.__call__` describes them."""
+
+    layer: int = 0
+    module: Hashable = None
+    layer_count: int | None = None
+    transformer: Hashable = 0
+    grid: Sequence[int] | None = None
+    video_start: int = 0
+    lengths: Lengths | None = None
+    samples: Sequence[Hashable] | None = None
+    layout: str = "bhsd"
+    scale: float | None = None
+    mask: Tensor | None = None
+    dense: Dense | None = None
 
 
 def heads_first(query: Tensor, key: Tensor, value: Tensor, layout: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,6 +70,37 @@ def make_layouts(
         padding = ((length, tokens),) if length < tokens else ()
         layouts.append(Layout(tokens, size or (1, 1, length - start), start, padding))
     return layouts
+
+
+def checked_place(given: Arguments, config: SparseConfig) -> Place:
+    layer = whole_number("layer", given.layer)
+    if given.layer_count is not None:
+        if layer >= whole_number("layer_count", given.layer_count):
+            raise ValueError(f"layer is {layer} and layer_count is {given.layer_count}: count the layers from 0")
+        config.check_dense_layers(given.layer_count)
+    for argument, name in (("module", given.module), ("transformer", given.transformer)):
+        if not _is_name(name):
+            raise ValueError(f"{argument} is {name!r}: name it by a number, a string or a tuple of them")
+    if given.dense is not None and not callable(given.dense):
+        raise TypeError(f"dense is {given.dense!r}: pass a function of (query, key, value)")
+    return Place(layer, given.module, given.layer_count)
+
+
+def checked_names(samples: Sequence[Hashable] | None, batch: int) -> tuple[Hashable, ...]:
+    """A name for each batch row; by default its number."""
+    if samples is None:
+        return tuple(range(batch))
+    names = samples.tolist() if isinstance(samples, Tensor) else samples
+    if isinstance(names, str) or not isinstance(names, Sequence) or len(names) != batch:
+        raise ValueError(f"samples is {samples!r}: pass a list of {batch} names, one for each batch row")
+    if not all(map(_is_name, names)):
+        raise ValueError(f"samples is {samples!r}: name each sample by a number, a string or a tuple of them")
+    return tuple(names)
+
+
+def _is_name(name: object) -> bool:
+    # A tensor hashes by identity, so each step would look new.
+    return isinstance(name, Hashable) and not isinstance(name, Tensor)
 
 
 def whole_number(name: str, number: object) -> int:

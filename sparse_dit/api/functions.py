@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from sparse_dit import backends
-from sparse_dit.api.arguments import Lengths, heads_first, make_layouts
+from sparse_dit.api.arguments import Arguments, Lengths, heads_first
+from sparse_dit.api.calls import attend_in_run
 from sparse_dit.config import SparseConfig, parse_block_shape
 from sparse_dit.core.blocks import count_blocks, to_mask
 from sparse_dit.core.inputs import checked_inputs, checked_scale, no_autocast
-from sparse_dit.runtime import engine
-from sparse_dit.runtime.route import resolve, skips_blocks
+from sparse_dit.core.operator import torch_sdpa
+from sparse_dit.runtime import reasons
+from sparse_dit.runtime.route import skips_blocks
+from sparse_dit.runtime.run import Run
 
 RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers", "early_sparsity")
 FRAME_SETTINGS = ("sink_frames", "recent_frames", "dense_frame_rows")
@@ -29,6 +32,10 @@ def sparse_attention(
     lengths: Lengths | None = None,
     layout: str = "bhsd",
     scale: float | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    enable_gqa: bool = False,
     **settings: Any,
 ) -> Tensor:
     """Attention that skips the share `sparsity` of its query-key pairs. Inference only.
@@ -44,6 +51,8 @@ def sparse_attention(
         lengths: Real tokens in each batch row. The rest is padding: never attended to, and its output is zero.
         layout: "bhsd", or "bshd" for [batch, tokens, heads, head_dim], for the inputs and the output.
         scale: Multiplies the logits; 1 / sqrt(head_dim) by default.
+        attn_mask, dropout_p, is_causal, enable_gqa: As in torch's SDPA, whose place this function can take. A call
+            that is causal, has dropout, or has a mask that is more than padding runs dense, with a warning.
         **settings: Those of `SparseConfig` that concern one call: sparsity, method, top_p, sink_frames,
             recent_frames, dense_frame_rows, block_shape, min_tokens, backend, budget and precision.
 
@@ -51,29 +60,41 @@ def sparse_attention(
         The output, shaped as `query`.
     """
     if torch.compiler.is_compiling():
-        where = {"video_start": video_start, "lengths": lengths, "layout": layout}
+        where: dict[str, Any] = {"video_start": video_start, "lengths": lengths, "layout": layout}
+        where |= {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         return torch.compiler.disable(sparse_attention)(query, key, value, grid, scale=scale, **where, **settings)
     config = _config(settings, grid)
     query, key, value = heads_first(query, key, value, layout)
-    layouts, tokens = make_layouts(query, key, grid, video_start, lengths), key.shape[2]
-    route = resolve(query, config)
-    too_short, skips = tokens < route.min_tokens, skips_blocks(config)
-    notes = [route.precision_note]
-    if skips and route.dense_reason:
-        notes.append(f"attention runs dense, because {route.dense_reason}")
-    elif skips and too_short and config.min_tokens is None:
-        notes.append(
-            f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "
-            f"{route.min_tokens}. Pass min_tokens=0 to go sparse regardless"
-        )
-    if too_short or not skips or route.dense_reason:
-        backend = backends.load(route.backend.name) if too_short else route.backend
-        output = engine.attend_dense(query, key, value, layouts, backend, scale)
+    given = Arguments(grid=grid, video_start=video_start, lengths=lengths, layout=layout, scale=scale, mask=attn_mask)
+    notes: list[str] = []
+    run = Run(config, notes.append, measures=False)
+    if is_causal or dropout_p:
+        if lengths is not None:
+            raise ValueError("lengths cannot go with is_causal or dropout_p: pass the padding as attn_mask")
+        run.count_dense(reasons.NOT_PLAIN)
+        grouped = query.shape[1] != key.shape[1]
+        output = torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=grouped)
+        output = output.transpose(1, 2) if layout == "bshd" else output
     else:
-        output = engine.attend(query, key, value, layouts, config, route, scale).output
-    for note in filter(None, notes):
+        output = attend_in_run(run, query, key, value, given)
+    for note in dict.fromkeys([*notes, *_why_dense(run, query, key.shape[2])]):
         warnings.warn(note, stacklevel=2)
-    return output.transpose(1, 2) if layout == "bshd" else output
+    return output
+
+
+def _why_dense(run: Run, query: Tensor, tokens: int) -> list[str]:
+    """What a whole run would say only at its end."""
+    if run.tally.sparse_calls or not skips_blocks(run.config):
+        return []
+    route = run.route(query, tokens)
+    if route.dense_reason:
+        return [f"attention runs dense, because {route.dense_reason}"]
+    if tokens >= route.min_tokens or run.config.min_tokens is not None:
+        return []
+    return [
+        f"{tokens} tokens run dense: one {route.method} call on {route.backend.name} gains nothing below "
+        f"{route.min_tokens}. Pass min_tokens=0 to go sparse regardless"
+    ]
 
 
 @overload
@@ -165,7 +186,7 @@ def _config(settings: dict[str, Any], grid: Sequence[int] | None) -> SparseConfi
     for name in RUN_SETTINGS:
         if name in settings:
             raise ValueError(f"{name} concerns a whole run: give it to SparseAttnProcessor or SparseAttention")
-    config = SparseConfig().replace(**settings)
+    config = SparseConfig().replace(**settings, dense_steps=0, dense_layers=0)
     for name in FRAME_SETTINGS:
         if grid is None and name in settings and getattr(config, name):
             raise ValueError(f"{name} needs to know the frames: pass grid=(frames, height, width)")

@@ -29,27 +29,18 @@ def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) ->
 
 def current_selection(call: Call, stages: Stages, slot: Slot, order: Order, sparsity: float) -> Selection:
     """The slot's selection, made first if the order is new or the run has moved on to another sparsity."""
-    if slot.sparsity != sparsity:
-        slot.selections, slot.sparsity = {}, sparsity
-    budget = call.budget
-    # Branches whose budgets differ by a block, for the length of their texts, still share a selection.
-    covered = budget.free_queries.start, budget.free_queries.stop, budget.free_columns
-    if covered not in slot.selections:
-        slot.selections[covered] = make_selection(call, stages, order)
-    return slot.selections[covered]
+    if slot.selection is None or slot.sparsity != sparsity:
+        slot.selection, slot.sparsity = make_selection(call, stages, order), sparsity
+    return slot.selection
 
 
 def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
     """The slot's order, made or renewed first if need be. Each head chooses its kind of order once."""
-    layout = call.key_layout
-    sizes = (len(call.query), call.query_layout.video_tokens, layout.video_tokens)
-    made_for = (*sizes, layout.grid, call.budget.block_shape, call.key.device)
-    if slot.order is None or slot.clustered_heads is None or slot.made_for != made_for:
+    if slot.order is None or slot.clustered_heads is None:
         slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
-        slot.made_for, slot.selections = made_for, {}
     elif slot.stale:
         slot.order = _clusters(call, stages).for_heads(slot.clustered_heads, otherwise=slot.order)
-        slot.selections = {}
+        slot.selection = None
     slot.stale = False
     return slot.order
 

@@ -1,1 +1,1 @@
-"""One run: its step, what it holds for each layer and sample, and its stats."""
+"""The seam that every host uses: a `Run` of steps, the `Pass`es that it makes, and its `Schedule`."""

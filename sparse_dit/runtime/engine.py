@@ -1,13 +1,12 @@
 """One call from end to end: each sample goes through a method, or through dense attention."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.core.backend import Backend
 from sparse_dit.core.budget import Budget, make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.inputs import checked_scale, no_autocast
@@ -17,6 +16,10 @@ from sparse_dit.methods.clustered import attend_clustered
 from sparse_dit.methods.pooled import attend_pooled
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime.route import Route
+
+
+class DenseKernel(Protocol):
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
 
 
 class Result(NamedTuple):
@@ -71,7 +74,12 @@ def budgets(query: Tensor, layouts: Sequence[Layout], config: SparseConfig, rout
 
 
 def attend_dense(
-    query: Tensor, key: Tensor, value: Tensor, layouts: Sequence[Layout], backend: Backend, scale: float | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layouts: Sequence[Layout],
+    backend: DenseKernel,
+    scale: float | None = None,
 ) -> Tensor:
     """Dense attention that drops padded keys rather than mask them. Padded queries give zeros."""
     scale = checked_scale(scale, query)
@@ -84,7 +92,7 @@ def attend_dense(
 
 
 def _attend_all(
-    query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout, backend: Backend, scale: float
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, layout: Layout, backend: DenseKernel, scale: float
 ) -> None:
     query_layout = _query_layout(query, layout)
     packed = backend.dense(pack(query, query_layout)[None], pack(key, layout)[None], pack(value, layout)[None], scale)

@@ -11,6 +11,7 @@ NOT_PLAIN = "the call is causal or has dropout"
 UNKNOWN_KEYWORD = "the call has a keyword that sparse attention does not know"
 NO_FORWARD = "the transformer's hooks did not run"
 BYPASSED = "the model's processor made no plain self-attention call"
+NOT_CALLED = "the attached layer was not called"
 UNKNOWN_LAYOUT = "the sequence is not the model's usual token layout"
 UNSUPPORTED_MASK = "the attention mask is not plain padding"
 BLOCK_MASK = "the model passes a block mask of its own"
@@ -26,7 +27,7 @@ ADVICE = {
     NOT_PLAIN: "",
     UNKNOWN_KEYWORD: "",
     UNKNOWN_LAYOUT: "",
-    UNSUPPORTED_MASK: "A mask of numbers is added to the logits; if it is meant as padding, pass it as torch.bool.",
+    UNSUPPORTED_MASK: "",
     BLOCK_MASK: "",
 }
 """The reasons that no setting asks for, which therefore get a warning at once."""

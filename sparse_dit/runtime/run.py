@@ -1,50 +1,24 @@
-"""One run of denoising steps: which calls are dense, what the sparse ones hold, and the count of both."""
+"""One request: its step, what it holds from one pass to the next, and its stats."""
 
+import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from sparse_dit import backends
 from sparse_dit.config import SparseConfig
-from sparse_dit.core.backend import Backend
-from sparse_dit.core.layout import Layout
-from sparse_dit.runtime import engine, reasons
-from sparse_dit.runtime.held import Held, Holder
-from sparse_dit.runtime.route import Route, resolve, skips_blocks
-from sparse_dit.runtime.stats import Tally
+from sparse_dit.runtime import reasons
+from sparse_dit.runtime.holdings import Holdings
+from sparse_dit.runtime.route import Route, resolve
+from sparse_dit.runtime.samples import Moment, Track
+from sparse_dit.runtime.schedule import Schedule
+from sparse_dit.runtime.stats import Stats, Tally
 
 FAR_BELOW = 0.5
 """A run that achieves less than this share of the sparsity asked for gets a warning."""
 
-
-class Place(NamedTuple):
-    """Where in a model a call is made."""
-
-    transformer: Hashable
-    layer: int
-    """The block's number, from 0."""
-    layer_count: int | None = None
-    name: str = ""
-    """Tells apart the attention modules of one block."""
-
-
-class SparseCall(NamedTuple):
-    """A finished sparse call, as an observer sees it. Tensors are [batch, heads, tokens, head_dim]."""
-
-    place: Place
-    step: int
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    layouts: Sequence[Layout]
-    scale: float | None
-    output: Tensor
-
-
-Observer = Callable[[SparseCall], None]
+_TICKS = itertools.count()
 
 
 class Warner:
@@ -53,141 +27,145 @@ class Warner:
     def __init__(self) -> None:
         self._given: set[str] = set()
 
-    def __call__(self, message: str, prefix: str = "sparse_dit: ") -> None:
+    def __call__(self, message: str) -> None:
         if message not in self._given:
             self._given.add(message)
-            warnings.warn(prefix + message, stacklevel=2)
+            warnings.warn(f"sparse_dit: {message}", stacklevel=2)
+
+
+class OpenPasses(Protocol):
+    def end(self) -> None: ...
 
 
 class Run:
-    """`total` is None for calls whose step nobody has told us. They hold nothing from one to the next."""
+    """A host calls `step`, makes the step's passes, and at the end calls `close`.
 
-    def __init__(self, config: SparseConfig, total: int | None, index: int, tally: Tally, warn: Warner) -> None:
-        self.config, self.total, self.index, self.tally, self.warn = config, total, index, tally, warn
-        self.held = Held()
-        self.observer: Observer | None = None
-        self._sparse_steps = config.sparse_steps(total or 1)
-        self._early = config.replace(sparsity=config.early_sparsity, top_p=None) if config.early_sparsity else None
+    A run that is given `holdings` is a bare `set_step` loop, which nobody closes. It guesses its end, and checks that
+    each pass continues the clip that it has orders for. Until `step` is called, nothing outlives a pass.
+    """
+
+    def __init__(
+        self, config: SparseConfig, warn: Callable[[str], None], holdings: Holdings | None = None, measures: bool = True
+    ) -> None:
+        self.config, self.warn, self.tally = config, warn, Tally()
+        self.is_declared, self.holdings = holdings is None, holdings or Holdings()
+        self.schedule, self.index, self.first_index = Schedule(config, None), 0, 0
+        self.started_at = next(_TICKS)
+        self.ended_at: int | None = None
+        self.has_gone_back = False
+        self.measures = measures
+        """Whether to measure the error, which is of no use where nobody reads the stats."""
+        self.unmarked: OpenPasses | None = None
+        """Set where the host marks no passes, so that the end of a step must end one."""
         self._routes: dict[tuple[object, ...], Route] = {}
-        self._calls_before_step, self._most_calls = tally.calls, 0
+        self._passes = self._passes_before = 0
+        self._layers_seen: dict[Hashable, int] = {}
+        self._layer_counts: dict[Hashable, int] = {}
         self._explained = False
 
-    def seek(self, index: int) -> None:
-        assert self.total is not None
-        if index == self.index:
-            return
-        self._most_calls = max(self._most_calls, self.tally.calls - self._calls_before_step)
-        self.index, self._calls_before_step = index, self.tally.calls
-        self.tally.step_timer.mark(self.tally.calls, self.tally.sparse_calls)
-        if self._step_config() is None:
-            self.held.clear()
-        self.held.drop_expired(index, self.total)
-
-    def next_chunk(self, total: int, index: int) -> "Run":
-        """The run of a long video's next chunk. It holds nothing of this one, and goes on with its stats."""
-        run = Run(self.config, total, index, self.tally, self.warn)
-        run.observer, run._explained = self.observer, self._explained
-        return run
+    @property
+    def total(self) -> int | None:
+        return self.schedule.total
 
     @property
-    def looks_finished(self) -> bool:
-        """A host's own loop does not say when it ends: take the last step to make as many calls as the busiest."""
-        return self.index + 1 == self.total and 0 < self._most_calls <= self.tally.calls - self._calls_before_step
+    def moment(self) -> Moment:
+        return Moment(self.started_at, self.index, self.total, self.holdings.turn, self.is_declared)
 
-    def finish(self) -> None:
+    def step(self, index: int, total: int) -> None:
+        """Say which step the next passes belong to. Naming the current step again changes nothing."""
+        if (index, total) == (self.index, self.total):
+            return
+        self._end_open_pass()
+        if total == self.total:
+            self.has_gone_back |= index < self.index
+        else:
+            if self.is_declared:
+                self.holdings.clear()
+            self.schedule, self.first_index, self._routes = Schedule(self.config, total), index, {}
+        self.index, self.ended_at = index, None
+        self._passes, self._passes_before = 0, self._passes or self._passes_before
+        self._layer_counts |= self._layers_seen
+        self.tally.mark_step()
+        self.holdings.next_turn(self.schedule)
+        if index >= self.schedule.sparse_steps.stop:
+            self.holdings.drop_orders_if_alone()
+
+    def next_chunk(self) -> None:
+        """A long video's next chunk starts, with a schedule of its own and nothing held. The stats go on."""
+        self._end_open_pass()
+        self.holdings.clear()
+        self.schedule = Schedule(self.config, None)
+
+    def close(self) -> None:
         """Free what is held, and warn if the run skipped much less than the settings ask for."""
-        self.held.clear()
-        if not self._explained and self.index + 1 == self.total and (shortfall := self._shortfall()):
-            self.warn(shortfall)
+        self._end_open_pass()
+        self.holdings.clear()
+        self.unmarked = None
+        self.conclude()
+
+    def conclude(self) -> None:
+        """Give the warnings of a run's end, and free nothing."""
+        self._end_open_pass()
+        self.ended_at = next(_TICKS) if self.ended_at is None else self.ended_at
+        if not self._explained and (shortfall := self._shortfall()):
+            self.explain(shortfall)
+
+    def stats(self) -> Stats:
+        return self.tally.summary(self.config.sparsity)
 
     def route(self, query: Tensor, tokens: int) -> Route:
         """For `tokens` keys. `query` is [batch, heads, any, head_dim], in the dtype that attention will run in."""
         kind = query.device, query.dtype, query.shape[1], query.shape[3], tokens
         if kind not in self._routes:
-            steps = range(self._sparse_steps.stop) if self._early and self.total else self._sparse_steps
             example = query.new_empty(()).expand(*query.shape[:2], tokens, query.shape[3])
-            route = self._routes[kind] = resolve(example, self.config, len(steps))
+            route = self._routes[kind] = resolve(example, self.config, len(self.schedule.sparse_steps))
             if self.tally.step_timer.device is None and self.total is not None:
                 self.tally.step_timer.device = query.device
-                self.tally.step_timer.mark(self.tally.calls, self.tally.sparse_calls)
+                self.tally.mark_step()
             if route.precision_note:
                 self.warn(route.precision_note)
                 self.tally.add_note(route.precision_note)
         return self._routes[kind]
 
-    def dense_reason(self, query: Tensor, tokens: int, place: Place) -> str | None:
-        """Why a call on `tokens` keys runs dense, or None if it may be sparse."""
-        if not skips_blocks(self.config):
-            return reasons.NO_SPARSITY
-        route = self.route(query, tokens)
-        if route.dense_reason or tokens < route.min_tokens:
-            return route.dense_reason or reasons.too_short(route.min_tokens)
-        if self._step_config() is None:
-            return reasons.UNKNOWN_STEP if self.total is None else reasons.DENSE_STEP
-        if place.layer_count is None and self.config.counts_layers_from_the_end:
-            return reasons.UNKNOWN_LAYER_COUNT
-        return reasons.DENSE_LAYER if self.config.is_dense_layer(place.layer, place.layer_count or 0) else None
+    def count_layers(self, transformer: Hashable, layer: int) -> int | None:
+        """Note that the transformer has this layer. Returns how many it showed in earlier steps, if there were any."""
+        self._layers_seen[transformer] = max(self._layers_seen.get(transformer, 0), layer + 1)
+        return self._layer_counts.get(transformer)
 
-    def dense_backend(self, query: Tensor, tokens: int, host_has_chosen: bool = False) -> Backend | None:
-        """What takes a dense call, or None to leave it to the host's own attention."""
-        if self.config.precision != "native":
-            route = self.route(query, tokens)
-            if route.backend.precision == self.config.precision and tokens >= route.min_tokens:
-                self.tally.precision = route.backend.precision
-                return route.backend
-        return None if host_has_chosen else backends.dense_backend(self.config.backend, query)
-
-    def count_dense(self, reason: str, pairs: int | None = None, counted: bool = True) -> None:
-        """`pairs` is the call's batch x heads x queries x keys, where that is known. `counted` is as in `attend`."""
-        self.tally.add_dense(reason, pairs, counted)
+    def count_dense(self, reason: str, pairs: int | None = None, counted: bool = True, times: int = 1) -> None:
+        """`pairs` is a call's batch x heads x queries x keys, where known. Only a `counted` one adds to the calls."""
+        self.tally.add_dense(reason, pairs, counted, times)
         if reason in reasons.ADVICE:
-            self._explain(f"attention runs dense, because {reason}. {reasons.ADVICE[reason]}".strip())
+            self.explain(f"attention runs dense, because {reason}. {reasons.ADVICE[reason]}".strip())
+        elif reason == reasons.DENSE_STEP and not self.schedule.sparse_steps and self.config.dense_steps != "100%":
+            config = self.config
+            self.explain(
+                f"no step of this {self.total}-step run is sparse, because dense_steps={config.dense_steps} and "
+                f"dense_last_steps={config.dense_last_steps} cover them all. Lower those. If it is one stage of "
+                "several, count the steps across them all"
+            )
 
-    def skips_something(self, query: Tensor, layouts: Sequence[Layout]) -> bool:
-        """Whether a call that may be sparse has any block to skip."""
-        config = self._step_config()
-        assert config is not None
-        budgets = engine.budgets(query, layouts, config, self.route(query, layouts[0].tokens))
-        return not all(budget.skips_nothing for budget in budgets)
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        layouts: Sequence[Layout],
-        scale: float | None,
-        place: Place,
-        samples: Callable[[], Sequence[Hashable]],
-        counted: bool = True,
-    ) -> Tensor:
-        """A sparse call. `samples` names each batch row's sample, and is asked only if the method holds anything.
-
-        `counted` is False for the later parts of a call that a layer makes one sample at a time.
-        """
-        config, route, slots = self._step_config(), self.route(query, key.shape[2]), None
-        assert config is not None
-        if route.method == "clustered":
-            holders = (Holder(place.transformer, sample) for sample in samples())
-            slots = [
-                self.held.slot(holder, (place.layer, place.name), self.index, self.total or 1) for holder in holders
-            ]
-        result = engine.attend(query, key, value, layouts, config, route, scale, slots)
-        self.tally.add_sparse(route, result, pairs_in_call(query, key), counted)
-        if self.observer is not None:
-            self.observer(SparseCall(place, self.index, query, key, value, layouts, scale, result.output))
-        return result.output
-
-    def _step_config(self) -> SparseConfig | None:
-        """The settings of this step's sparse calls, or None if it has none."""
-        if self.index in self._sparse_steps:
-            return self.config
-        is_early = self.total is not None and self.index < min(self._sparse_steps.start, self._sparse_steps.stop)
-        return self._early if is_early else None
-
-    def _explain(self, message: str, prefix: str = "sparse_dit: ") -> None:
+    def explain(self, message: str) -> None:
+        """Warn of something that keeps calls dense. The end of the run then has nothing to add."""
         self._explained = True
-        self.warn(message, prefix)
+        self.warn(message)
+
+    def end_pass(self, tracks: list[Track] | None, failed: bool) -> None:
+        """`tracks` are the pass's rows, if it got as far as identifying them."""
+        self._passes += 1
+        if self.total is None or (failed and tracks is None):
+            self.holdings.clear()
+        elif failed and tracks is not None:
+            samples = {track.sample for track in tracks}
+            self.holdings.forget(lambda track: track.sample in samples)
+        elif not self.is_declared and self.index + 1 == self.total:
+            self.holdings.forget_if_complete(tracks or [])
+            if 0 < self._passes_before <= self._passes:
+                self.conclude()
+
+    def _end_open_pass(self) -> None:
+        if self.unmarked is not None:
+            self.unmarked.end()
 
     def _shortfall(self) -> str | None:
         tally, config = self.tally, self.config
@@ -197,8 +175,9 @@ class Run:
             if achieved is None or achieved >= FAR_BELOW * asked:
                 return None
             return (
-                f"the run achieved a sparsity of {achieved:.2f} where {asked:g} was asked for, because the sequence "
-                "has too few blocks to choose among. Use a smaller block_shape, or fewer pinned frames"
+                f"the run achieved a sparsity of {achieved:.2f} where {asked:g} was asked for, because pinned frames "
+                "and exact tokens are much of the sequence, or it has few blocks. Try fewer pinned frames, or a "
+                "smaller block_shape"
             )
         asked_for = [reasons.NO_SPARSITY, reasons.DENSE_STEP, reasons.DENSE_LAYER]
         asked_for += [] if config.min_tokens is None else [reasons.too_short(config.min_tokens)]
@@ -208,17 +187,3 @@ class Run:
         is_short = unasked[0].startswith(reasons.TOO_SHORT)
         advice = " Dense attention is faster at this length; min_tokens=0 goes sparse regardless." * is_short
         return f"no call of the run was sparse: {unasked[0]}.{advice}"
-
-
-def pairs_in_call(query: Tensor, key: Tensor) -> int:
-    """Batch x heads x queries x keys of [batch, heads, tokens, head_dim] inputs."""
-    return query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2]
-
-
-def refuse_graph_capture(query: Tensor) -> None:
-    if query.device.type in ("cuda", "npu") and torch.get_device_module(query.device).is_current_stream_capturing():
-        raise RuntimeError(
-            "sparse attention cannot be captured in a CUDA graph or an NPU graph, because it changes from step to "
-            "step. Run the transformer outside the capture, or compile with "
-            "mode='max-autotune-no-cudagraphs' or the default mode"
-        )

@@ -1,116 +1,146 @@
-"""Tells a sample's guidance branches from other samples, so that only the branches share a token order.
+"""Works out which batch rows belong together, within a step and from one step to the next.
 
-Branches denoise the same latents under different prompts, so rows are compared by their latents' first channel.
-Conditioning channels come later, and may be equal across samples or differ across branches.
+A *track* is one guidance branch of one sample, followed through the steps. A sample's tracks share its orders.
 """
 
 import itertools
+import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from sparse_dit.runtime.sketch import Sketch
 
-from sparse_dit.core.layout import Grid
-
-# Some pipelines noise the condition frames afresh for each branch, so only the other frames are equal.
-_EQUAL_SHARE_IN_A_PIPELINE = 0.25
-# A sample goes to the one seen in its place a step ago, unless another is this much nearer in squared distance.
-_CLEARLY_NEARER = 0.5
+MOST_STEPS_BACK = 2
+"""How far a sampler that looks ahead may fall back, in a loop that nobody has declared to be one run."""
 
 
-@dataclass
-class Sample:
-    number: int
-    grid: Grid
-    position: int | None
-    """Its place in the pipeline's batch, where that is known."""
-    latents: Tensor
+class Likeness(NamedTuple):
+    """How alike the sketches of one sample's rows are."""
+
+    equal_share: float
+    """Its branches in one step have at least this share of equal values."""
+    distance: float
+    """Its rows lie at most this far apart, as `Sketch.distance` measures."""
+
+
+LATENTS = Likeness(1.0, 0.5)
+"""Branches denoise the same latents."""
+PIPELINE_LATENTS = Likeness(0.25, 0.5)
+"""Some pipelines noise the condition frames afresh for each branch, so only the other frames are equal."""
+PROJECTIONS = Likeness(0.0, 0.25)
+"""Queries, keys and values depend on the prompt too. Unrelated clips share their positions, so they lie nearer."""
+
+
+class Rows(NamedTuple):
+    """What a host knows of one pass's batch."""
+
+    kind: Hashable
+    """Rows of different kinds, such as different grids, never belong together."""
+    names: Sequence[Hashable]
+    """Nor do rows of different names. Rows of one pass that share a name are branches, unless it is None: unknown."""
+    sketch: Sketch | None
+    """None to take the names on trust."""
+    likeness: Likeness
+
+
+class Moment(NamedTuple):
+    """When a pass is made."""
+
+    run: int
     step: int
+    total: int | None
+    turn: int
+    """How many times the step has changed, in this run and in the loops before it."""
+    is_declared: bool
+    """Whether the host has said where the run starts and ends, so that no other request's pass can come."""
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    sample: int
+    rows: Rows
+    row: int
+    seen: Moment
+    previous_step: int | None = None
+    """The step that it was seen in before that."""
 
 
 class Samples:
-    """The samples of one run."""
-
     def __init__(self) -> None:
-        self._known: list[Sample] = []
-        self._next_number = itertools.count()
+        self.tracks: list[Track] = []
+        """In the order that they were last seen."""
+        self._numbers = itertools.count()
 
-    @property
-    def numbers(self) -> set[int]:
-        """The samples seen in this step or the one before."""
-        return {sample.number for sample in self._known}
+    def identify(self, rows: Rows, now: Moment) -> list[Track]:
+        """Each row's track. Waits for the sketch's copy, if there is anything to compare it with."""
+        return [self._identify(rows, row, now) for row in range(len(rows.names))]
 
-    def clear(self) -> None:
-        self._known = []
+    def _identify(self, rows: Rows, row: int, now: Moment) -> Track:
+        kin = self._kin(rows, row, now)
+        in_this_step = [track for track in kin if track.seen.step == now.step and track.seen.run == now.run]
+        waiting = [track for track in kin if track not in in_this_step and _may_lead_to(track.seen, now)]
+        track = _nearest(waiting, rows, row, now)
+        # A sampler may replace all the noise in a step, and a prompt may change. A declared run is still one request.
+        if track is None and now.is_declared and _has_no_windows(kin):
+            track = next((each for each in waiting if each.row == row), None)
+        twin = next((each for each in in_this_step if _is_branch(each, rows, row, track is not None, now)), None)
+        if twin is not None:
+            sample = twin.sample
+        elif track is not None and all(other.sample != track.sample for other in in_this_step):
+            sample = track.sample
+        else:
+            sample = next(self._numbers)
+        found = Track(sample, rows, row, now, None if track is None else track.seen.step)
+        self.tracks = [*(each for each in self.tracks if each is not track), found]
+        return found
 
-    def identify(self, latents: Tensor, grid: Grid, step: int, per_batch: int | None) -> list[int]:
-        """The sample's number for each row of `latents`, [batch, values]. Waits for the device at most once.
+    def likely(self, rows: Rows, now: Moment) -> list[int] | None:
+        """Each row's sample, if only one is known that it can be. It may yet be a new one."""
+        known = [{track.sample for track in self._kin(rows, row, now)} for row in range(len(rows.names))]
+        return [samples.pop() for samples in known] if all(len(samples) == 1 for samples in known) else None
 
-        `per_batch` is the number of samples that a pipeline's batch cycles through, or None in a user's own loop.
-        """
-        latest = max((sample.step for sample in self._known), default=step)
-        if latest != step:
-            self._known = [sample for sample in self._known if sample.step == latest]
-        known = [sample for sample in self._known if sample.grid == grid and sample.latents.shape == latents.shape[1:]]
-        comparison = _Comparison(latents, [sample.latents for sample in known])
-        found: list[Sample] = []
-        for row in range(len(latents)):
-            position = None if per_batch is None else row % per_batch
-            sample = _earlier_row(found, row, position, comparison) or _earlier_pass(
-                known, row, position, step, comparison, found
-            )
-            if sample is None:
-                sample = Sample(next(self._next_number), grid, position, latents[row], step)
-                self._known.append(sample)
-            elif sample.step != step:
-                sample.latents, sample.step = latents[row], step
-            found.append(sample)
-        return [sample.number for sample in found]
-
-
-class _Comparison:
-    """Each row against the batch's rows and the known samples, fetched from the device only if it is needed."""
-
-    def __init__(self, latents: Tensor, known: list[Tensor]) -> None:
-        self._latents, self._known = latents, known
-        self._table: list[list[list[float]]] | None = None
-
-    def with_row(self, row: int, other: int) -> list[float]:
-        """The share of values that differ, and the mean squared distance."""
-        if self._table is None:
-            others = torch.stack([*self._latents, *self._known]).float()
-            gaps = (others - values for values in others[: len(self._latents)])
-            table = [torch.stack([(gap != 0).float().mean(1), gap.square().mean(1)], dim=1) for gap in gaps]
-            self._table = torch.stack(table).tolist()
-        return self._table[row][other]
-
-    def with_known(self, row: int, index: int) -> list[float]:
-        return self.with_row(row, len(self._latents) + index)
+    def _kin(self, rows: Rows, row: int, now: Moment) -> list[Track]:
+        wanted = rows.kind, rows.names[row], now.total
+        return [each for each in self.tracks if (each.rows.kind, each.rows.names[each.row], each.seen.total) == wanted]
 
 
-def _earlier_row(found: list[Sample], row: int, position: int | None, comparison: _Comparison) -> Sample | None:
-    if position is not None:
-        return found[position] if position < row else None
-    return next((sample for other, sample in enumerate(found) if comparison.with_row(row, other)[0] == 0), None)
+def _is_branch(twin: Track, rows: Rows, row: int, has_past: bool, now: Moment) -> bool:
+    """Whether the row is another guidance branch of the sample that `twin`, seen in this step, belongs to."""
+    in_one_pass, is_named = twin.rows is rows, rows.names[row] is not None
+    if rows.sketch is None or twin.rows.sketch is None or (in_one_pass and is_named):
+        return True
+    # Until a step has moved them apart, two prompts that start from the same noise look like branches.
+    has_past = has_past or twin.previous_step is not None
+    if not (is_named or has_past or (now.is_declared and not in_one_pass and twin.row == row)):
+        return False
+    if rows.likeness.equal_share:
+        return rows.sketch.equal_share(row, twin.rows.sketch, twin.row) >= rows.likeness.equal_share
+    return rows.sketch.distance(row, twin.rows.sketch, twin.row) <= rows.likeness.distance
 
 
-def _earlier_pass(
-    known: list[Sample], row: int, position: int | None, step: int, comparison: _Comparison, taken: list[Sample]
-) -> Sample | None:
-    """The sample as another branch of this step saw it, or failing that as the previous step did."""
-    may_differ = 0 if position is None else 1 - _EQUAL_SHARE_IN_A_PIPELINE
-    candidates = [
-        index
-        for index, sample in enumerate(known)
-        if sample.position == position and not any(sample is other for other in taken)
-    ]
-    for index in candidates:
-        if known[index].step == step and comparison.with_known(row, index)[0] <= may_differ:
-            return known[index]
-    waiting = [index for index in candidates if known[index].step != step]
-    if len(waiting) > 1:
-        distances = {index: comparison.with_known(row, index)[1] for index in waiting}
-        nearest = min(waiting, key=distances.__getitem__)
-        if distances[nearest] < _CLEARLY_NEARER * distances[waiting[0]]:
-            return known[nearest]
-    return known[waiting[0]] if waiting else None
+def _nearest(waiting: list[Track], rows: Rows, row: int, now: Moment) -> Track | None:
+    """Of the tracks with the row's prompt and values like its own, the one of the nearest step, then the most alike."""
+    ranks = {}
+    for track in waiting:
+        mine, theirs, distance = rows.sketch, track.rows.sketch, 0.0
+        if mine is not None and theirs is not None:
+            distance = mine.distance(row, theirs, track.row) if mine.has_prompt_of(row, theirs, track.row) else math.inf
+        if distance <= rows.likeness.distance:
+            # An earlier loop was more likely cancelled than paused, and may have had the same seed.
+            gap, is_earlier_loop = now.step - track.seen.step, track.seen.run != now.run
+            ranks[track] = gap < 0, abs(gap), distance * (1 + is_earlier_loop), is_earlier_loop
+    return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def _has_no_windows(kin: list[Track]) -> bool:
+    """Whether each batch row has held one sample only, rather than several windows or tiles in turn."""
+    samples_by_row: dict[int, set[int]] = {}
+    for track in kin:
+        samples_by_row.setdefault(track.row, set()).add(track.sample)
+    return all(len(samples) == 1 for samples in samples_by_row.values())
+
+
+def _may_lead_to(earlier: Moment, now: Moment) -> bool:
+    gap = now.step - earlier.step
+    return gap == 1 if earlier.run != now.run else now.is_declared or gap >= -MOST_STEPS_BACK

@@ -1,7 +1,8 @@
 """What a run did: its sparse and dense calls, why the dense ones were dense, and the sparsity achieved."""
 
+import statistics
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime.engine import Result
+from sparse_dit.runtime.error import ErrorProbe, Measurement
 from sparse_dit.runtime.route import Route
 from sparse_dit.runtime.step_timer import StepTimer
 
@@ -36,10 +38,22 @@ class Stats:
     """What attention was computed in: "8bit" if any call was."""
     slower: str | None = field(default=None, compare=False)
     """Set if the sparse steps took longer than the dense ones, with the setting to change."""
+    error: float | None = None
+    """The mean of `layer_errors`; None if every call was dense in the model's own precision."""
+    worst_error: float | None = None
+    layer_errors: dict[int, float] = field(default_factory=dict)
+    """By the layer's number: the relative L2 error of its sparse and 8-bit calls, measured on a sample of them."""
+    measurements: tuple[Measurement, ...] = field(default=(), repr=False, compare=False)
+    """That sample, for the package's own tools."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Stats(**state)))
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, in types that JSON can hold."""
-        return {**asdict(self), "notes": list(self.notes)}
+        """The fields, in types that JSON can hold."""
+        fields = asdict(replace(self, measurements=()))
+        del fields["measurements"]
+        return fields | {"notes": list(self.notes), "layer_errors": {str(n): e for n, e in self.layer_errors.items()}}
 
     def __str__(self) -> str:
         rows = [
@@ -52,11 +66,16 @@ class Stats:
             ("sparse calls", str(self.sparse_calls)),
             ("dense calls", str(self.dense_calls)),
             *(("", f"{count}: {reason}") for reason, count in self.dense_reasons.items()),
+            *([("error", self._error_text())] if self.layer_errors else []),
             *(("note", note) for note in self.notes),
             *([("slower", self.slower)] if self.slower else []),
         ]
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:{width}}  {text}" for label, text in rows)
+
+    def _error_text(self) -> str:
+        worst = max(self.layer_errors, key=self.layer_errors.__getitem__)
+        return f"{self.error:.3f}; at worst {self.worst_error:.3f}, in layer {worst}"
 
 
 class Tally:
@@ -66,7 +85,7 @@ class Tally:
         self.calls = self.sparse_calls = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
-        self.step_timer = StepTimer()
+        self.step_timer, self.probe = StepTimer(), ErrorProbe()
         self._longest = self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
         self._routes: dict[tuple[str, str], None] = {}
@@ -94,6 +113,9 @@ class Tally:
             self.dense_reasons[reason] += times
             self._calls_of_unknown_size += times if size is None else 0
 
+    def mark_step(self) -> None:
+        self.step_timer.mark(self.calls, self.sparse_calls)
+
     def add_note(self, note: str) -> None:
         self._notes[note] = None
 
@@ -107,6 +129,7 @@ class Tally:
             # A call of unknown size is taken to be as large as the others' mean.
             size = (self._sparse_size + self._dense_size) * self.calls / (self.calls - self._calls_of_unknown_size)
             sparse_share = self._sparse_size / size
+        layer_errors, measurements = self.probe.read()
         return Stats(
             sparse_calls=self.sparse_calls,
             dense_calls=self.dense_reasons.total(),
@@ -119,6 +142,10 @@ class Tally:
             run_sparsity=achieved * sparse_share,
             precision=self.precision,
             slower=self._slower(),
+            error=statistics.fmean(layer_errors.values()) if layer_errors else None,
+            worst_error=max(layer_errors.values(), default=None),
+            layer_errors=layer_errors,
+            measurements=tuple(measurements),
         )
 
     def _slower(self) -> str | None:

@@ -3,6 +3,8 @@
 import itertools
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ class Mark(NamedTuple):
     """A device's event, or on a CPU the clock's seconds."""
     calls: int
     sparse_calls: int
+    asides: list[tuple[Any, Any]]
+    """The start and the end of each stretch of the step that is not to be timed."""
 
 
 class StepTimer:
@@ -27,7 +31,17 @@ class StepTimer:
     def mark(self, calls: int, sparse_calls: int) -> None:
         """A step begins, after so many calls."""
         if self.device is not None:
-            self._marks.append(Mark(_now(self.device), calls, sparse_calls))
+            self._marks.append(Mark(_now(self.device), calls, sparse_calls, []))
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is done within it is no part of the step's time."""
+        if self.device is None:
+            yield
+            return
+        start = _now(self.device)
+        yield
+        self._marks[-1].asides.append((start, _now(self.device)))
 
     def slowdown(self) -> float | None:
         """How many times as long the sparse steps took, call for call; None unless that is clearly more than once."""
@@ -51,7 +65,12 @@ def _now(device: torch.device) -> Any:
 
 
 def _seconds_a_call(start: Mark, stop: Mark) -> float:
-    if isinstance(stop.moment, float):
-        return (stop.moment - start.moment) / (stop.calls - start.calls)
-    stop.moment.synchronize()
-    return start.moment.elapsed_time(stop.moment) / 1000 / (stop.calls - start.calls)
+    seconds = _seconds(start.moment, stop.moment) - sum(_seconds(*aside) for aside in start.asides)
+    return seconds / (stop.calls - start.calls)
+
+
+def _seconds(start: Any, stop: Any) -> float:
+    if isinstance(stop, float):
+        return stop - start
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1000

@@ -107,7 +107,7 @@ def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(
     (layout, settings), slot = CASES[case], Slot()
     inputs = on_device(clumped(layout.tokens))
     attend(inputs, layout, "torch", slot, **settings)
-    (selection,), config = slot.selections.values(), SparseConfig(**settings)
+    selection, config = slot.selection, SparseConfig(**settings)
     budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
     row_size, groups = budget.block_shape[0], math.ceil(budget.key_tokens / 128) * 2
     norms, longest = [], []
@@ -223,7 +223,7 @@ def test_hard_inputs_stay_finite_in_fp16(kind, precision):
     if DEVICE == "cpu":
         # The interpreter is slow to make an order.
         attend(inputs, Layout(385), "torch", slot)
-        slot.selections.clear()
+        slot.selection = None
     output = attend(inputs, Layout(385), "triton", slot, precision=precision).output
     assert output.isfinite().all()
     if kind != "outliers":

@@ -30,7 +30,7 @@ def one_pass(model, arguments, **settings):
 
 
 def nudge(name, latents, grid, place, references=0):
-    """Change the latents of the video token at (frame, row, column). `references` is negative for history frames."""
+    """Change the latents of the video token at (frame, row, column)."""
     frame, row, column = place
     if name == "z_image":
         return list(nudge("", torch.stack(latents), grid, place))
@@ -75,8 +75,8 @@ def test_video_lies_where_the_layout_says_and_the_rest_is_exact(name, sparse_cal
     arguments = first_pass(pipe, kwargs)
     # Z-Image's refiner would spread a change over the picture before the first layer saw it.
     pipe.transformer.noise_refiner = torch.nn.ModuleList()
-    references = {"wan_vace": 1, "wan_animate": 1, "helios": -2, "framepack": -2}.get(name, 0)
-    grid = (GRIDS[name][0] - max(references, 0), *GRIDS[name][1:])
+    references = {"wan_vace": 1, "wan_animate": 1}.get(name, 0)
+    grid = (GRIDS[name][0] - references, *GRIDS[name][1:])
     place = (grid[0] // 2, 2, 3)
     stats = one_pass(pipe.transformer, arguments)
     calls = sparse_calls.copy()
@@ -307,7 +307,7 @@ def test_a_z_image_edit_finds_the_picture_behind_each_rows_captions_and_referenc
     assert changed == [layout.video_start for layout in sparse_calls[0].layouts] == [160, 128]
 
 
-def test_history_at_another_resolution_than_the_chunk_stays_exact(sparse_calls):
+def test_history_stays_exact_at_another_resolution_than_the_chunk(sparse_calls):
     pipe, kwargs = build("helios")
     arguments = first_pass(pipe, kwargs)
     one_pass(pipe.transformer, arguments | {"hidden_states": torch.randn(1, 16, 5, 48, 48)})

@@ -169,6 +169,18 @@ def test_a_kept_processor_does_not_keep_the_model_alive():
     assert processor.stats().sparse_calls == 1
 
 
+def test_an_error_inside_a_layer_does_not_keep_the_layer_alive():
+    pipe, kwargs = build("wan_t2v")
+    attach(pipe)
+    pipe.transformer.blocks[0].attn1.to_q.register_forward_hook(lambda *_: 1 / 0)
+    layer = weakref.ref(pipe.transformer.blocks[0].attn1)
+    with pytest.raises(ZeroDivisionError):
+        run(pipe, kwargs)
+    del pipe
+    gc.collect()
+    assert layer() is None
+
+
 def test_a_transformer_swapped_in_later_is_reported():
     pipe, kwargs = build("hunyuan_video")
     attach(pipe)
@@ -193,6 +205,9 @@ def test_stats_as_a_table_and_as_json(caplog):
         "notes": [],
         "run_sparsity": pytest.approx((1 - (3 * 128 + 80) / 720) * 6 / 16),
         "precision": "native",
+        "error": stats.error,
+        "worst_error": stats.error,
+        "layer_errors": {"1": stats.error},
     }
     assert str(stats).splitlines()[3:9] == [
         "achieved sparsity   0.356",
@@ -259,11 +274,10 @@ def test_a_config_is_found_by_its_name():
 @pytest.mark.parametrize(("layers", "sparse"), [([-1], [0]), ("0", [0, 1]), ("0-0", [1]), ([0, -1], [])])
 def test_dense_layers_as_a_list(layers, sparse):
     model, call = bare_wan()
-    processor, seen = make_processor(dense_steps=0, dense_layers=layers), []
-    processor.generations.observer = lambda call: seen.append(call.place.layer)
+    processor = make_processor(dense_steps=0, dense_layers=layers)
     processor.attach(model)
     call()
-    assert seen == sparse
+    assert list(processor.stats().layer_errors) == sparse
 
 
 def test_a_dense_layer_that_the_model_lacks_fails_at_attach():
@@ -285,6 +299,8 @@ def test_a_call_that_skips_nothing_is_the_models_own_and_the_run_says_so():
     ("settings", "warning"),
     [
         ({"min_tokens": None}, "no call of the run was sparse: fewer than min_tokens"),
+        ({"dense_steps": 10}, "no step of this 2-step run is sparse, because dense_steps=10"),
+        ({"dense_last_steps": 1}, "dense_last_steps=1 cover them all"),
         ({"min_tokens": 10**6}, None),
         ({"sparsity": 0}, None),
         ({"dense_steps": "100%"}, None),

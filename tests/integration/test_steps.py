@@ -9,6 +9,7 @@ from tiny_pipes import run
 from tqdm.auto import tqdm
 
 from integration.harness import Stop, attach, bare_wan, build, make_processor, needs, sparse_result
+from sparse_dit.runtime.error import measuring_every_step
 
 TINY = {"height": 128, "width": 128}
 
@@ -188,10 +189,11 @@ class Chunked(diffusers.WanPipeline):
 def test_each_chunk_under_one_bar_starts_with_its_own_dense_steps(watched, sparse_calls):
     pipe = Chunked(**build("wan_t2v")[0].components)
     pipe.set_progress_bar_config(disable=True)
-    processor, steps = make_processor(dense_steps=2), []
-    processor.generations.observer = lambda call: steps.append(call.step)
+    processor = make_processor(dense_steps=2)
     processor.attach(pipe if watched else pipe.transformer)
-    pipe(bare_wan()[1], 4)
+    with measuring_every_step():
+        pipe(bare_wan()[1], 4)
+    steps = [each.step for each in processor.stats().measurements]
     assert (steps, processor.stats().dense_reasons["dense step"]) == ([2, 3] * 3, 12)
     assert len({id(call.slots[0]) for call in sparse_calls}) == 3
 

@@ -4,21 +4,24 @@ The transformer owns its attachment, so that a `deepcopy` of it is sparse on its
 """
 
 import inspect
+import weakref
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from sparse_dit import backends
 from sparse_dit.hosts.diffusers import routing, ulysses
-from sparse_dit.hosts.diffusers.families import family_of, is_known
-from sparse_dit.hosts.diffusers.forward import Forward
-from sparse_dit.hosts.diffusers.generation import Generation, Generations
+from sparse_dit.hosts.diffusers.families import FoundLayers, family_of, is_known
+from sparse_dit.hosts.diffusers.following import PipelineRequests
 from sparse_dit.hosts.diffusers.hooks import ATTACHMENT, after_pass, before_pass
-from sparse_dit.hosts.diffusers.layer import Layer, PassState
-from sparse_dit.hosts.diffusers.progress import current_loop
+from sparse_dit.hosts.diffusers.inputs import Inputs, Locator
+from sparse_dit.hosts.diffusers.layer import CurrentPass, Layer, PassState
+from sparse_dit.hosts.diffusers.progress import Loop, current_loop
 from sparse_dit.runtime import reasons
-from sparse_dit.runtime.run import Place
+from sparse_dit.runtime.compiled import refuse_export
+from sparse_dit.runtime.passes import Pass, Place, short_below
+from sparse_dit.runtime.route import skips_blocks
+from sparse_dit.runtime.run import Run
 from sparse_dit.text.errors import InputError
 
 
@@ -39,41 +42,44 @@ def _unwrapped(model: Any) -> nn.Module:
     return _unwrapped(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
-def warn_if_unattached(pipe: Any, generations: Generations) -> None:
+def warn_if_unattached(pipe: Any, requests: PipelineRequests) -> None:
     if not all(ATTACHMENT in vars(model) for model in denoisers(pipe)):
-        generations.warn("the pipeline has a new transformer, which runs dense. Call pipe.set_attn_processor again.")
+        requests.warn("the pipeline has a new transformer, which runs dense. Call pipe.set_attn_processor again.")
+
+
+class _InRun:
+    """What an attachment remembers of one run."""
+
+    def __init__(self, locator: Locator, layers: list[Layer]) -> None:
+        self.locator = locator
+        self.unreached = set(layers)
+        """The layers that no pass has called. A step cache skips some in later passes, but none in the first."""
 
 
 class Attachment:
-    def __init__(self, model: nn.Module, generations: Generations, through_pipeline: bool) -> None:
+    def __init__(self, model: nn.Module, requests: PipelineRequests, through_pipeline: bool) -> None:
         """Looks at nothing of the model, which in a pickle is restored later than its attachment."""
-        self.model, self.generations, self.through_pipeline = model, generations, through_pipeline
+        self.model, self.requests, self.through_pipeline = model, requests, through_pipeline
         self.layers: list[Layer] = []
         self._routed: list[object] = []
         self._state = PassState()
-        self._least_lengths: dict[tuple[torch.device, torch.dtype], int] = {}
+        self._runs: weakref.WeakKeyDictionary[Run, _InRun] = weakref.WeakKeyDictionary()
+        self._least_lengths: dict[tuple[object, ...], int] = {}
 
     def prepare(self) -> None:
         """Check everything that can fail, and change nothing: `install` does that."""
         model = self.model
         self._family = family_of(model)
         found = self._family.find_layers(model)
-        if not found:
+        if not found.layers:
             raise InputError(
                 f"no layer of this {type(model).__name__} matches {' or '.join(self._family.layers)} and has a "
-                "`processor`. If its blocks were removed, renamed or wrapped, attach the processor before that, or "
-                "load the model afresh. For attention without diffusers' processors, use SparseAttention"
+                "`processor`. If its blocks were removed or renamed, load the model afresh. For attention without "
+                "diffusers' processors, use SparseAttention"
             )
-        blocks = 1 + max(depth for _, _, depth in found)
-        self.generations.config.check_dense_layers(blocks)
-        for name, module, _ in found:
-            routing.check_routable(module.processor, name)
         ulysses.ranks(getattr(model, "_parallel_config", None))
-        self._parameters, per_sample = _forward_parameters(model), self._family.call_per_sample
-        self.layers = [
-            Layer(module, Place(id(self), depth, blocks, name), self._state, self.generations, per_sample)
-            for name, module, depth in found
-        ]
+        self._parameters = _forward_parameters(model)
+        self._adopt(found)
 
     def install(self) -> None:
         if ATTACHMENT in vars(self.model):
@@ -94,66 +100,106 @@ class Attachment:
         delattr(model, ATTACHMENT)
         _remove_hook(before_pass, model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs)
         _remove_hook(after_pass, model._forward_hooks, model._forward_hooks_always_called)
-        for module in model.modules():
+        for module in {*model.modules(), *(layer.module for layer in self.layers)}:
             if routing.LAYER_ATTRIBUTE in vars(module):
-                delattr(module, routing.LAYER_ATTRIBUTE)
-                routing.unroute(module.processor)
+                _release(module)
         for processor in self._routed:
             routing.unroute(processor)
 
     def begin_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        state = self._state
-        state.forward = None
+        refuse_export()
+        state, model = self._state, self.model
+        state.current = None
         if not self.layers:
             self.prepare()
             self._place_layers()
+        run, loop = self._find_run()
+        if run not in self._runs:
+            self._follow_new_blocks()
+            self._runs[run] = _InRun(Locator(self._family, getattr(model, "config", None)), self.layers)
         self._route()
-        generation = self._current_generation()
         arguments = self._parameters | dict(zip(self._parameters, args, strict=False)) | kwargs
-        forward = Forward(generation, self._family, getattr(self.model, "config", None), arguments)
-        forward.checkpointed = torch.is_grad_enabled() and getattr(self.model, "gradient_checkpointing", False)
-        forward.ranks = ulysses.ranks_of(self.model, self.layers[0].module.processor)
-        state.forward, state.short_below = forward, self._short_below(forward)
+        inputs = Inputs(self._runs[run].locator, arguments, loop)
+        pass_ = Pass(run, id(self), inputs.describe, takes_over=loop is not None and loop.hands_over)
+        ranks = ulysses.ranks_of(model, self.layers[0].module.processor)
+        checkpointed = torch.is_grad_enabled() and getattr(model, "gradient_checkpointing", False)
+        # A rank's layers are given only a piece of the sequence.
+        state.short_below = 0 if ranks > 1 else self._short_below(run, inputs.latents)
+        state.current = CurrentPass(pass_, inputs, ranks, checkpointed)
 
     def end_pass(self, failed: bool) -> None:
         state = self._state
-        forward, state.forward = state.forward, None
-        if forward is None:
+        current, state.current = state.current, None
+        if current is None:
             return
-        traced_short = [layer for layer in self.layers if layer.traced_short]
+        pass_, traced_short = current.pass_, [layer for layer in self.layers if layer.traced_short]
         for layer in traced_short:
             layer.traced_short = False
-        tally = forward.run.tally
         if traced_short:
-            tally.add_dense(reasons.too_short(f"at least {state.short_below}"), None, times=len(traced_short))
-        if forward.left_to_model and forward.calls_left:
-            tally.add_dense(*forward.left_to_model, times=forward.calls_left)
-        forward.generation.end_pass(failed)
+            pass_.run.count_dense(reasons.too_short(f"at least {state.short_below}"), times=len(traced_short))
+        if pass_.all_dense and current.calls_left:
+            pass_.run.count_dense(*pass_.all_dense, times=current.calls_left)
+        unreached = self._runs[pass_.run].unreached
+        unreached -= {*current.reached, *traced_short}
+        if unreached and not failed:
+            self._report_unreached(pass_.run, [layer for layer in self.layers if layer in unreached])
+        pass_.end(failed)
 
-    def _current_generation(self) -> Generation:
+    def _find_run(self) -> tuple[Run, Loop | None]:
         """Pipelines that share the transformer each keep the processor that they were given."""
-        loop, generations = current_loop(), self.generations
+        loop, requests = current_loop(self.requests.blocks), self.requests
         if loop is not None and loop.watcher is not None and self.through_pipeline:
-            generations = loop.watcher.owner or generations
-        generation = generations.current(loop)
-        if loop is not None and loop.hands_over:
-            # One transformer's holdings are close to the whole memory allowance.
-            generation.run.held.drop(lambda holder: holder.transformer != id(self))
-        return generation
+            requests = loop.watcher.owner or requests
+        return requests.run_in(loop)
 
-    def _short_below(self, forward: Forward) -> int:
-        """The length below which every call is sure to go to the model's own attention; 0 if none is."""
-        config = forward.run.config
-        # A rank's layers are given only a piece of the sequence.
-        if config.min_tokens is not None or config.backend != "auto" or forward.ranks > 1:
-            return 0
-        latents = forward.latents
-        kind = latents.device, latents.dtype
+    def _short_below(self, run: Run, latents: Tensor) -> int:
+        kind = run.config, latents.device, latents.dtype
         if kind not in self._least_lengths:
-            heads = self._family.heads(forward.model_config)
+            heads = self._family.heads(getattr(self.model, "config", None))
             example = heads and latents.new_empty(0, heads[0], 0, heads[1])
-            self._least_lengths[kind] = 0 if example is None else backends.least_break_even(example)
+            self._least_lengths[kind] = 0 if example is None else short_below(run.config, example)
         return self._least_lengths[kind]
+
+    def _adopt(self, found: FoundLayers) -> None:
+        blocks = 1 + max(each.depth for each in found.layers)
+        self.requests.config.check_dense_layers(blocks)
+        for name, module, _ in found.layers:
+            routing.check_routable(module.processor, name)
+        if found.missing and skips_blocks(self.requests.config):
+            self.requests.warn(
+                f"this {type(self.model).__name__} has no attention layer with a `processor` at "
+                f"{_listed(found.missing)}, so attention there stays dense. If that is not what you meant, name its "
+                "layers with register_model"
+            )
+        per_row = self._family.call_per_sample
+        self.layers = [
+            Layer(module, Place(depth, name, blocks), self._state, lambda: self._find_run()[0], per_row)
+            for name, module, depth in found.layers
+        ]
+
+    def _follow_new_blocks(self) -> None:
+        """Another tool may have replaced blocks, or added some, since the last run."""
+        found, known = self._family.find_layers(self.model), {layer.module for layer in self.layers}
+        if any(each.module not in known for each in found.layers):
+            for module in known:
+                _release(module)
+            self._adopt(found)
+            self._place_layers()
+
+    def _report_unreached(self, run: Run, layers: list[Layer]) -> None:
+        config = run.config
+        lost = [each for each in layers if not config.is_dense_layer(each.place.layer, each.place.layer_count or 0)]
+        if not lost or not skips_blocks(config):
+            return
+        run.count_dense(reasons.NOT_CALLED, times=len(lost))
+        if any("forward" in vars(each.module) and not _is_hooked(each.module) for each in lost):
+            cause = "another tool has given the attention modules a `forward` that does not call their processors"
+        elif "forward" in vars(self.model) and not _is_hooked(self.model):
+            cause = "another tool has replaced the transformer's `forward`, as with an exported graph"
+        else:
+            cause = "the transformer skipped them, or another tool computes their attention in its own way"
+        names = _listed([str(layer.place.module) for layer in lost])
+        run.explain(f"the attached layers {names} were not called, so they are not sparse: {cause}")
 
     def _place_layers(self) -> None:
         for layer in self.layers:
@@ -169,10 +215,24 @@ class Attachment:
                 continue
             # One that is swapped out now may come back after detach. One with weights is not kept alive for that.
             if not routing.is_routed(processor) and not isinstance(processor, nn.Module):
-                routing.check_routable(processor, layer.place.name)
+                routing.check_routable(processor, str(layer.place.module))
                 self._routed.append(processor)
             routing.route(processor)
             current.add(type(processor))
+
+
+def _release(module: nn.Module) -> None:
+    vars(module).pop(routing.LAYER_ATTRIBUTE, None)
+    routing.unroute(module.processor)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    """diffusers' and accelerate's hooks replace `forward` too, but call the one that they replaced."""
+    return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None)) or "_hf_hook" in vars(module)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _remove_hook(hook: object, hooks: dict[int, Any], options: dict[int, Any]) -> None:

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -31,6 +31,8 @@ class Family:
     """An argument whose values `locate` reads. That waits for the device, so it is redone only for a new tensor."""
     channel_dim: int | None = 1
     """Where `hidden_states` has its channels, if that is known."""
+    prompt: str = "encoder_hidden_states"
+    """The argument that holds each row's prompt."""
     batches_guidance: bool = False
     """Its pipelines stack the guidance branches in one batch."""
     call_per_sample: bool = False
@@ -41,27 +43,60 @@ class Family:
     """Where the text lies, if context parallelism splits it apart from the video."""
     doubles_video: bool = False
     """Its last blocks attend over two versions of the video, one after the other, and over no text."""
+    optional_layers: tuple[str, ...] = ()
+    """Those of `layers` that only some blocks have."""
     heads: Callable[[Any], tuple[int, int] | None] = _heads_by_usual_names
     """From the model's config: the number of heads and their size, if it says."""
 
-    def find_layers(self, model: nn.Module) -> list[tuple[str, nn.Module, int]]:
-        """(name, attention module, depth of its block) of each video self-attention layer."""
-        modules = dict(model.named_modules())
-        depths: dict[tuple[str, str], int] = {}
-        found = []
+    def find_layers(self, model: nn.Module) -> "FoundLayers":
+        # A stack that was compiled on its own sits one level down, under `_orig_mod`.
+        modules = {name.replace("._orig_mod", ""): module for name, module in model.named_modules()}
+        found, depth_of = FoundLayers([], []), dict[str, int]()
         for pattern in self.layers:
-            blocks, layer = map(re.escape, pattern.split(".*"))
-            for name, module in modules.items():
-                # A block that was compiled on its own sits one level down, under `_orig_mod`.
-                match = re.fullmatch(rf"{blocks}\.(\d+){layer}", name.replace("._orig_mod", ""))
-                if match and "processor" in {*vars(module), *module._modules}:
-                    found.append((name, module, depths.setdefault((blocks, match[1]), len(depths))))
+            stack, inner = pattern.split(".*")
+            if stack not in modules:
+                found.missing.append(pattern)
+                continue
+            for number, block in modules[stack]._modules.items():
+                if not number.isdigit() or block is None:
+                    continue
+                if (layer := _layer_in(block, inner)) is not None:
+                    depth = depth_of.setdefault(f"{stack}.{number}", len(depth_of))
+                    found.layers.append(FoundLayer(f"{stack}.{number}{layer[0]}", layer[1], depth))
+                elif pattern not in self.optional_layers:
+                    found.missing.append(f"{stack}.{number}{inner}")
         return found
+
+
+class FoundLayer(NamedTuple):
+    name: str
+    module: nn.Module
+    depth: int
+    """Its block's number, counted through all the model's stacks of blocks."""
+
+
+class FoundLayers(NamedTuple):
+    layers: list[FoundLayer]
+    """The video self-attention layers."""
+    missing: list[str]
+    """Names under which one should lie, and none with a `processor` does."""
+
+
+def _layer_in(block: nn.Module, inner: str) -> tuple[str, nn.Module] | None:
+    """The layer that `inner`, such as ".attn1", names; or the only one of that name behind another tool's wrappers."""
+    with_processor = {
+        f".{name}".rstrip("."): module
+        for name, module in block.named_modules()
+        if "processor" in vars(module) or "processor" in module._modules
+    }
+    names = [inner] if inner in with_processor else [name for name in with_processor if f"{inner}." in f"{name}."]
+    return (names[0], with_processor[names[0]]) if len(names) == 1 else None
 
 
 _ATTN1 = ("transformer_blocks.*.attn1",)
 _JOINT = ("transformer_blocks.*.attn",)
 _DOUBLE_THEN_SINGLE = (*_JOINT, "single_transformer_blocks.*.attn")
+_SD3_SECOND = "transformer_blocks.*.attn2"
 _WAN = Family(("blocks.*.attn1",), geometry.wan)
 _COGVIDEOX = Family(_ATTN1, geometry.cogvideox, channel_dim=2, batches_guidance=True, text="first")
 _FLUX = Family(_DOUBLE_THEN_SINGLE, geometry.flux, reads="img_ids", channel_dim=2, text="first")
@@ -104,12 +139,13 @@ FAMILIES = {
         ("layers.*.attention",),
         geometry.z_image,
         channel_dim=None,
+        prompt="cap_feats",
         batches_guidance=True,
         heads=lambda config: (config.n_heads, config.dim // config.n_heads),
     ),
     "QwenImageTransformer2DModel": Family(_JOINT, geometry.qwen_image, channel_dim=2, text="first"),
     "SD3Transformer2DModel": Family(
-        (*_JOINT, "transformer_blocks.*.attn2"), geometry.sd3, batches_guidance=True, text="last"
+        (*_JOINT, _SD3_SECOND), geometry.sd3, batches_guidance=True, text="last", optional_layers=(_SD3_SECOND,)
     ),
 }
 

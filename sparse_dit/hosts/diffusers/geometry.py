@@ -45,20 +45,16 @@ def packed_geometry(grid: Grid, tokens: int, before: int = 0) -> Geometry | None
 def after_history(chunk: Geometry, patch: Grid, names: Sequence[str], arguments: Arguments) -> Geometry:
     """A chunk of a long video behind its earlier frames, which `names` hold at full, half and quarter resolution.
 
-    Those at the chunk's own resolution count as its first frames. Left exact, they would cap the sparsity near 0.6.
+    The history is no part of the video: it is not denoised, so its tokens stay exact.
     """
-    (frames, height, width), before = chunk.grid, 0
+    before = 0
     for level, name in enumerate(names):
         if arguments.get(name) is None or arguments.get(f"indices_{name}") is None:
             continue
         sizes = zip(arguments[name].shape[2:], patch, strict=True)
         # The coarse ones are padded to whole patches.
-        grid = [math.ceil(size / (step << level)) if level else size // step for size, step in sizes]
-        if level == 0 and grid[1:] == [height, width]:
-            frames += grid[0]
-        else:
-            before += math.prod(grid)
-    return Geometry((frames, height, width), before, chunk.after)
+        before += math.prod(math.ceil(size / (step << level)) if level else size // step for size, step in sizes)
+    return chunk._replace(before=before)
 
 
 def last_raster(coordinates: Tensor) -> Grid | None:

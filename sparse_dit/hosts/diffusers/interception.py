@@ -9,11 +9,12 @@ from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 
-from sparse_dit.core.inputs import traced_autocast
-from sparse_dit.hosts.diffusers import compiled
-from sparse_dit.hosts.diffusers.layer import Layer
+from sparse_dit.core.operator import torch_sdpa
+from sparse_dit.hosts.diffusers import sources
+from sparse_dit.hosts.diffusers.layer import Layer, LayerCall
 from sparse_dit.hosts.diffusers.ulysses import PARALLEL_KEYWORDS
-from sparse_dit.runtime.reasons import BLOCK_MASK, GRADIENTS, NOT_PLAIN, UNKNOWN_KEYWORD, UNSUPPORTED_MASK
+from sparse_dit.runtime import compiled
+from sparse_dit.runtime.reasons import BLOCK_MASK, GRADIENTS, NOT_PLAIN, UNKNOWN_KEYWORD
 
 active = threading.local()
 """The `layer` whose processor is running in this thread, and the attention `calls` that it has made."""
@@ -32,7 +33,7 @@ def interceptor(name: str, source: str) -> Any:
     @inline_only
     def attend(*args: Any, **kwargs: Any) -> Tensor:
         output = _intercept(source, dispatched, *args, **kwargs)
-        return compiled.stock_attention(source)(*args, **kwargs) if output is None else output
+        return sources.stock_attention(source)(*args, **kwargs) if output is None else output
 
     return _Functional(source, attend) if name == "F" else attend
 
@@ -45,7 +46,7 @@ class _Functional:
 
     @inline_only
     def __getattr__(self, name: str) -> Any:
-        return getattr(compiled.stock_global(self._source), name)
+        return getattr(sources.stock_global(self._source), name)
 
 
 def catching_sdpa(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +67,7 @@ class _CatchSdpa(TorchFunctionMode):
     @inline_only
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.nn.functional.scaled_dot_product_attention:
+        if func is torch_sdpa:
             output = _intercept("torch", False, *args, **kwargs)
             if output is not None:
                 return output
@@ -106,19 +107,17 @@ def _intercept(
         reason = UNKNOWN_KEYWORD
     elif attn_mask is not None and not isinstance(attn_mask, Tensor):
         reason = BLOCK_MASK
-    elif attn_mask is not None and attn_mask.dtype != torch.bool:
-        reason = UNSUPPORTED_MASK
     if reason is not None:
         count_dense(layer, reason, number)
         return None
     if not torch.compiler.is_compiling():
-        dispatcher = compiled.stock_attention(source) if dispatched else None
-        return compiled.attend(layer, query, key, value, attn_mask, scale, number, dispatcher, backend, parallel)
-    options = getattr(backend, "value", backend), [*parallel, None][0], enable_gqa
-    output = torch.ops.sparse_dit.attention(
-        *traced_autocast(query, key, value), attn_mask, scale, number, layer.handle, source, dispatched, *options
+        dispatcher = sources.stock_attention(source) if dispatched else None
+        return _attend(layer, LayerCall(query, key, value, attn_mask, scale, number, dispatcher, backend, parallel))
+    names = [source, getattr(backend, "value", backend) or "", [*parallel, ""][0]]
+    call = compiled.CompiledCall(
+        query, key, value, attn_mask, scale, dispatched, None, [number, int(enable_gqa)], " ".join(names)
     )
-    return output if dispatched else output.transpose(1, 2)
+    return compiled.attend(layer.handle, call)
 
 
 @inline_only
@@ -126,4 +125,14 @@ def count_dense(layer: Layer, reason: str, number: int) -> None:
     if torch.compiler.is_compiling():
         torch.ops.sparse_dit.count_dense(layer.handle, reason, number)
     else:
-        compiled.count_dense(layer, reason, number)
+        _count_dense(layer, reason, number)
+
+
+@torch.compiler.disable
+def _attend(layer: Layer, call: LayerCall) -> Tensor | None:
+    return layer.attend(call)
+
+
+@torch.compiler.disable
+def _count_dense(layer: Layer, reason: str, number: int) -> None:
+    layer.count_dense(reason, number)

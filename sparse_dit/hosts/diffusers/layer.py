@@ -1,4 +1,4 @@
-"""One attached self-attention layer: hands its calls to the run that the pass belongs to."""
+"""One attached self-attention layer: translates its calls for the pass that they belong to."""
 
 import threading
 from collections.abc import Callable
@@ -7,16 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.backend import Backend
-from sparse_dit.core.inputs import autocast_inputs
-from sparse_dit.core.layout import Layout
 from sparse_dit.hosts.diffusers import ulysses
-from sparse_dit.hosts.diffusers.forward import Forward
-from sparse_dit.hosts.diffusers.generation import Generations
-from sparse_dit.hosts.diffusers.progress import current_loop
-from sparse_dit.runtime import engine, reasons
-from sparse_dit.runtime.handles import new_handle
-from sparse_dit.runtime.run import Place, pairs_in_call, refuse_graph_capture
+from sparse_dit.hosts.diffusers.inputs import Inputs
+from sparse_dit.hosts.diffusers.sources import stock_attention
+from sparse_dit.runtime import reasons
+from sparse_dit.runtime.compiled import CompiledCall, new_handle
+from sparse_dit.runtime.passes import Attend, Details, Pass, Place, Shards
+from sparse_dit.runtime.run import Run
 
 
 class LayerCall(NamedTuple):
@@ -47,99 +44,92 @@ class LayerCall(NamedTuple):
         return self._replace(query=query, key=key, value=value, mask=mask)
 
 
+class CurrentPass:
+    """The runtime's pass, with what the layers need to translate their calls for it."""
+
+    def __init__(self, pass_: Pass, inputs: Inputs, ranks: int, checkpointed: bool) -> None:
+        self.pass_, self.inputs = pass_, inputs
+        self.ranks = ranks
+        """How many processes share the sequence."""
+        self.checkpointed = checkpointed
+        """Whether the backward pass will run its blocks again, which must then give the same values."""
+        self.reached: set[Layer] = set()
+        self.calls_left = 0
+        """Those that went straight to the model's own attention. They are counted together when the pass ends."""
+        self._may_grow = inputs.family.call_per_sample or inputs.family.doubles_video
+
+    def leave_to_model(self, layer: "Layer") -> bool:
+        """Whether the pass's first call has spoken for this one. It has not if later calls may be longer."""
+        self.reached.add(layer)
+        is_left = self.pass_.all_dense is not None and not self._may_grow
+        self.calls_left += is_left
+        return is_left
+
+
 class PassState(threading.local):
     """The pass that this thread is making through a transformer. All its layers share one."""
 
     def __init__(self) -> None:
-        self.forward: Forward | None = None
+        self.current: CurrentPass | None = None
         self.short_below = 0
         """Shorter sequences are sure to go to the model's own attention. Compiled code guards this value."""
 
 
 class Layer:
     def __init__(
-        self, module: torch.nn.Module, place: Place, state: PassState, generations: Generations, call_per_sample: bool
+        self, module: torch.nn.Module, place: Place, state: PassState, find_run: Callable[[], Run], per_row: bool
     ) -> None:
+        """`find_run` serves calls made outside any pass. `per_row` says that each batch row has a call of its own."""
         self.module, self.place, self.state = module, place, state
-        self._generations, self._call_per_sample = generations, call_per_sample
+        self._find_run, self._per_row = find_run, per_row
         self.traced_short = False
         """Set by compiled code that left a short call to the model. Dynamo replays no write to a thread's own state."""
         self.handle = new_handle(self)
 
     def attend(self, call: LayerCall) -> Tensor | None:
         """The call's output, or None to leave it to the model's own attention back end."""
-        forward = self.state.forward
-        if forward is None or forward.checkpointed:
-            self.count_dense(reasons.NO_FORWARD if forward is None else reasons.GRADIENTS, call.number)
+        current = self.state.current
+        if current is None or current.checkpointed:
+            self.count_dense(reasons.NO_FORWARD if current is None else reasons.GRADIENTS, call.number)
             return None
-        if forward.left_to_model:
-            forward.calls_left += 1
+        if current.leave_to_model(self):
             return None
-        refuse_graph_capture(call.query)
-        run, shard = forward.run, call.as_for_sdpa()
-        ranks = ulysses.ranks(*call.parallel.values()) if call.parallel else 1
-        query, tokens = autocast_inputs(*[shard.query[:, :, :0]] * 3)[0], shard.key.shape[2] * ranks
-        reason = run.dense_reason(query, tokens, self.place)
-        dense_backend = run.dense_backend(query, tokens, call.backend is not None)
-        is_first_call, forward.is_first_call = forward.is_first_call, False
-        if reason is not None:
-            pairs = pairs_in_call(shard.query, shard.key) * ranks
-            self.count_dense(reason, call.number, pairs)
-            if dense_backend is None:
-                # The first call speaks for the pass, unless a later one may have a longer sequence.
-                may_grow = self._call_per_sample or forward.family.doubles_video
-                if is_first_call and reason != reasons.DENSE_LAYER and not may_grow:
-                    forward.left_to_model = reason, pairs
-                return None
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
-            query, key, value = autocast_inputs(query, key, value)
-            whole = shard._replace(query=query, key=key, value=value, mask=mask)
-            output = self._attend_sparse(forward, whole) if reason is None else None
-            return _attend_dense(forward, whole, dense_backend) if output is None else output
-
-        # The exchange may also have been made before this call, by the processor itself.
-        leading = forward.tokens_sharded_first if forward.ranks > 1 else 0
-        in_order = ulysses.in_natural_order(attend, leading, forward.ranks)
-        if call.dispatcher is None or ranks == 1:
-            output = in_order(*shard[:4])
-        else:
-            output = ulysses.exchange(call.dispatcher, *shard[:5], call.parallel, in_order)
+        shard, row = call.as_for_sdpa(), call.number if self._per_row else None
+        shards = _shards(shard, current) if call.parallel or current.ranks > 1 else None
+        details = Details(current.inputs.layouts, shard.mask, call.scale, call.backend is not None, row, shards)
+        output = current.pass_.attend(*shard[:3], self.place, details)
         return output.transpose(1, 2) if call.dispatcher is not None and output is not None else output
 
-    def count_dense(self, reason: str, number: int = 0, pairs: int | None = None) -> None:
-        forward = self.state.forward
-        run = self._generations.current(current_loop()).run if forward is None else forward.run
-        run.count_dense(reason, pairs, counted=self._counts(number))
-
-    def _counts(self, number: int) -> bool:
-        return number == 0 or not self._call_per_sample
-
-    def _attend_sparse(self, forward: Forward, call: LayerCall) -> Tensor | None:
-        """None if the call turns out to be dense after all."""
-        batch, _, tokens, _ = call.query.shape
-        layouts = forward.layouts(batch, tokens, call.mask)
-        if isinstance(layouts, str) or not forward.run.skips_something(call.query, layouts):
-            reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED
-            self.count_dense(reason, call.number, pairs_in_call(call.query, call.key))
-            return None
-        first_row = call.number if self._call_per_sample else 0
-        return forward.run.attend(
-            *call[:3],
-            layouts,
-            call.scale,
-            self.place,
-            lambda: forward.samples(first_row, batch),
-            counted=self._counts(call.number),
+    def attend_compiled(self, call: CompiledCall) -> Tensor:
+        (number, enable_gqa), (source, backend, keyword) = call.numbers, call.text.split(" ")
+        stock = stock_attention(source)
+        parallel = {keyword: getattr(self.module.processor, f"_{keyword}")} if keyword else {}
+        output = self.attend(
+            LayerCall(*call[:5], number, stock if call.tokens_first else None, backend or None, parallel)
         )
+        if output is not None:
+            return output
+        options = {"scale": call.scale, "backend": backend or None, "enable_gqa": bool(enable_gqa) or None, **parallel}
+        given = {name: option for name, option in options.items() if option is not None}
+        return stock(*call[:3], attn_mask=call.mask, **given)
+
+    def count_dense(self, reason: str, number: int) -> None:
+        current = self.state.current
+        if current is not None:
+            current.reached.add(self)
+        run = self._find_run() if current is None else current.pass_.run
+        run.count_dense(reason, counted=number == 0 or not self._per_row)
 
 
-def _attend_dense(forward: Forward, call: LayerCall, backend: Backend | None) -> Tensor | None:
-    """Dense attention on the back end's own kernel, where it has one and the mask allows."""
-    if backend is None:
-        return None
-    batch, _, tokens, _ = call.query.shape
-    layouts = [Layout(tokens)] * batch if call.mask is None else forward.layouts(batch, tokens, call.mask)
-    if isinstance(layouts, str):
-        return None
-    return engine.attend_dense(*call[:3], layouts, backend, call.scale)
+def _shards(shard: LayerCall, current: CurrentPass) -> Shards:
+    ranks = ulysses.ranks(*shard.parallel.values()) if shard.parallel else 1
+
+    def on_whole(attend: Attend) -> Tensor | None:
+        # The exchange may also have been made before this call, by the processor itself.
+        leading = current.inputs.tokens_sharded_first if current.ranks > 1 else 0
+        in_order = ulysses.in_natural_order(attend, leading, current.ranks)
+        if shard.dispatcher is None or ranks == 1:
+            return in_order(*shard[:4])
+        return ulysses.exchange(shard.dispatcher, *shard[:5], shard.parallel, in_order)
+
+    return Shards(ranks, on_whole)

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 from torch import nn
 
 from sparse_dit import backends
-from sparse_dit.api.attention import checked_step
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
 from sparse_dit.hosts.diffusers import restoring  # noqa: F401 (says how an attached pipeline is pickled)
 from sparse_dit.hosts.diffusers.attachment import Attachment, denoisers, warn_if_unattached
-from sparse_dit.hosts.diffusers.generation import Generations
+from sparse_dit.hosts.diffusers.following import PipelineRequests
 from sparse_dit.hosts.diffusers.hooks import ATTACHMENT
 from sparse_dit.hosts.diffusers.progress import BarWatcher
 from sparse_dit.pickling import pickled_by_name
+from sparse_dit.runtime.requests import checked_step
 from sparse_dit.runtime.stats import Stats
 from sparse_dit.text.errors import InputError
 
@@ -55,14 +55,13 @@ class SparseAttnProcessor:
     """
 
     def __init__(self, config: ConfigSource | None = None, **settings: Any) -> None:
-        self.generations = Generations(make_config(config, **settings))
-        """Shared with the package's own tools. It is not part of the public interface."""
+        self._requests = PipelineRequests(make_config(config, **settings))
         # Weak, so that keeping the processor for its stats does not keep a deleted model in memory.
         self._installed: weakref.WeakSet[Attachment | BarWatcher] = weakref.WeakSet()
 
     @property
     def config(self) -> SparseConfig:
-        return self.generations.config
+        return self._requests.config
 
     def attach(self, target: Any) -> None:
         """Attach to a pipeline, or to a bare transformer, in place of any `SparseAttnProcessor` that it has.
@@ -82,25 +81,31 @@ class SparseAttnProcessor:
                 for part in parts:
                     part.remove()
                 if not any(part.is_installed for part in self._installed):
-                    self.generations.end()
+                    self._requests.end()
 
     def detach(self) -> None:
         """Restore everything that it is attached to. The stats of the latest run remain."""
         for part in list(self._installed):
             part.remove()
         self._installed.clear()
-        self.generations.end()
+        self._requests.end()
+
+    @contextmanager
+    def run(self) -> Iterator["SparseAttnProcessor"]:
+        """One request in a loop of your own, as `SparseAttention.run`. A pipeline's call is a run already."""
+        with self._requests.block():
+            yield self
 
     def set_step(self, index: int, total: int) -> None:
-        """Say which of `total` steps comes next, in a loop of your own. Index 0 starts a new run."""
-        self.generations.set_step(*checked_step(index, total))
+        """Say which of `total` steps comes next, in a loop of your own. Outside `run`, index 0 starts a new run."""
+        self._requests.name_step(*checked_step(index, total))
 
     def stats(self) -> Stats:
         """What the latest run did, or the current one has done so far. Waits for the device.
 
         Where threads share the processor, each gets the stats of its own run.
         """
-        return self.generations.stats()
+        return self._requests.stats()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.config.changes()})"
@@ -120,12 +125,12 @@ class SparseAttnProcessor:
             )
         backends.check_installed(self.config.backend)
         is_pipeline = not isinstance(target, nn.Module) and hasattr(target, "progress_bar")
-        attachments = [Attachment(model, self.generations, is_pipeline) for model in models]
+        attachments = [Attachment(model, self._requests, is_pipeline) for model in models]
         for attachment in attachments:
             attachment.prepare()
         parts: list[Attachment | BarWatcher] = [*attachments]
         if is_pipeline:
-            parts.append(BarWatcher(target, self.generations, warn_if_unattached, None))
+            parts.append(BarWatcher(target, self._requests, warn_if_unattached, None))
         for part in parts:
             part.install()
             self._installed.add(part)

@@ -4,24 +4,25 @@ It is the one source that is right in every pipeline: counting calls fails under
 their index in different ways or not at all, and timestep values depend on the schedule.
 """
 
-import inspect
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from sparse_dit.hosts.diffusers.bars import ObservedBar, steps_of
+from sparse_dit.runtime.scopes import Scope, caller_of, find_caller, frames, innermost
 
 _LOOP = "_sparse_dit_loop"
 _NOTES = "_sparse_dit_notes"
 
 
-class Loop:
+class Loop(Scope):
     """The denoising loop under one progress bar. Its updates are counted here, as a disabled tqdm counts none."""
 
     def __init__(self, pipe: Any, total: int, done: int = 0, watcher: "BarWatcher | None" = None) -> None:
+        super().__init__()
         self.total, self.done, self.watcher = total, done, watcher
         self.branches = _branches(pipe)
         """How many guidance branches the pipeline runs, if it is one of diffusers' own."""
@@ -29,13 +30,12 @@ class Loop:
         """The samples that its batch cycles through, where that is known."""
         self.hands_over = getattr(getattr(pipe, "config", None), "boundary_ratio", None) is not None
         """Its second transformer takes over from the first, which does not run again."""
-        self.is_scope = False
+        self.is_entered = False
         """Entered by `with` or iterated, so that whatever runs until it ends runs inside it."""
-        self.is_open = True
         self.chunk_steps: int | None = None
         self.followers: dict[Any, Any] = {}
         self.on_end: list[Callable[[], None]] = []
-        _watched.loops = [loop for loop in _watched.loops if getattr(loop(), "is_open", False)] + [weakref.ref(self)]
+        _OPEN_LOOPS[self.opened_at] = weakref.ref(self)
 
     def position(self) -> tuple[int, int, int]:
         """The chunk, the step within it, and the steps that it has."""
@@ -44,39 +44,43 @@ class Loop:
         return chunk, index, steps
 
     def enter(self) -> None:
-        self.is_scope = True
+        self.is_entered, self.caller = True, find_caller()
 
     def advance(self, steps: int) -> None:
         self.done += steps
 
     def end(self) -> None:
-        endings, self.on_end, self.followers, self.is_open = self.on_end, [], {}, False
+        _OPEN_LOOPS.pop(self.opened_at, None)
+        endings, self.on_end, self.followers = self.on_end, [], {}
         for ending in endings:
             ending()
 
 
-class _Watched(threading.local):
-    def __init__(self) -> None:
-        self.loops: list[weakref.ref[Loop]] = []
-        """This thread's, oldest first. Weak, so that a bar that is dropped without being closed goes away."""
+_OPEN_LOOPS: dict[int, weakref.ref[Loop]] = {}
+"""Oldest first. Weak, so that a bar that is dropped without being closed goes away."""
 
 
-_watched = _Watched()
-
-
-def current_loop() -> Loop | None:
-    """The innermost denoising loop that the caller is in."""
-    calling = _loop_of_calling_pipeline()
-    loops = [loop for reference in _watched.loops if (loop := reference()) is not None and loop.is_open]
-    enclosing = [loop for loop in loops if loop.is_scope or loop is calling]
-    # A bar that the user opened and updates by hand counts too, unless it is only held by a failed call's traceback.
-    enclosing = enclosing or [loop for loop in loops if loop.chunk_steps is None]
-    return enclosing[-1] if enclosing else None
+def current_loop(blocks: Sequence[Scope] = ()) -> Loop | None:
+    """The innermost denoising loop that the caller is in; None if there is none, or one of `blocks` lies inside it."""
+    _find_calling_pipeline()
+    loops = []
+    for number, reference in _OPEN_LOOPS.copy().items():
+        if (loop := reference()) is None:
+            _OPEN_LOOPS.pop(number, None)
+        else:
+            loops.append(loop)
+    if (scope := innermost([*loops, *blocks])) is not None:
+        return scope if isinstance(scope, Loop) else None
+    # The bar's function is not among the callers if it only hands the steps out, or has left the bar to them.
+    own = [loop for loop in loops if loop.thread == threading.get_ident()]
+    # One that is updated by hand counts too, unless it is only held by a failed pipeline call's traceback.
+    own = [loop for loop in own if loop.is_entered] or [loop for loop in own if loop.chunk_steps is None]
+    return own[-1] if own else None
 
 
 def notes_of_pipeline_call() -> dict[Any, Any]:
     """A dict that lasts as long as the nearest pipeline call among the callers."""
-    for frame in _callers():
+    for frame in frames():
         if frame.f_code.co_name == "__call__" and _is_pipeline(frame.f_locals.get("self")):
             return frame.f_locals.setdefault(_NOTES, {})
     return {}
@@ -105,6 +109,8 @@ class BarWatcher:
             return bar
         self._on_start(self.pipe, self.owner)
         loop = Loop(self.pipe, steps, watcher=self)
+        # A generator may pause with its bar open, and go on in another thread.
+        loop.caller = caller if (caller := find_caller()).can_pause else None
         observed = ObservedBar(bar, loop)
         setattr(observed, _LOOP, loop)
         return observed
@@ -124,9 +130,9 @@ class BarWatcher:
             self.pipe.progress_bar = self.overridden
 
 
-def _loop_of_calling_pipeline() -> Loop | None:
-    """The loop of the nearest caller that is a method of a pipeline or a block, with a bar in `progress_bar`."""
-    for frame in _callers():
+def _find_calling_pipeline() -> None:
+    """Follow the bar that the nearest method of a pipeline or a block among the callers has in `progress_bar`."""
+    for frame in frames():
         code = frame.f_code
         if "progress_bar" not in code.co_varnames and "progress_bar" not in code.co_cellvars:
             continue
@@ -142,8 +148,8 @@ def _loop_of_calling_pipeline() -> Loop | None:
             loop = _follow_unwatched(pipe, bar, bar.n or (counter if isinstance(counter, int) else 0))
         if loop is not None:
             loop.chunk_steps = loop.chunk_steps or _chunk_steps(pipe, loop.total)
-            return loop
-    return None
+            loop.caller = caller_of(frame)
+            return
 
 
 def _follow_unwatched(pipe: Any, bar: Any, done: int) -> Loop:
@@ -167,14 +173,6 @@ def _chunk_steps(pipe: Any, total: int) -> int:
         return total
     steps = math.ceil(len(timesteps) / getattr(scheduler, "order", 1))
     return steps if total % steps == 0 else total
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _is_pipeline(owner: object) -> bool:

@@ -19,9 +19,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from sparse_dit.hosts.diffusers import interception
-from sparse_dit.hosts.diffusers.compiled import SDPA, register_source
 from sparse_dit.hosts.diffusers.interception import active, inline_only
 from sparse_dit.hosts.diffusers.layer import Layer
+from sparse_dit.hosts.diffusers.sources import SDPA, register_source
 from sparse_dit.runtime.reasons import BYPASSED
 from sparse_dit.text.errors import InputError
 
@@ -148,11 +148,13 @@ def _routed_call(stock: Any) -> Callable[..., Any]:
         if not isinstance(layer, Layer) or _leave_to_model(layer, attn, args, kwargs):
             return stock(self, attn, *args, **kwargs)
         active.layer, active.calls = layer, 0
-        output = redirected(self, attn, *args, **kwargs)
+        try:
+            output = redirected(self, attn, *args, **kwargs)
+        finally:
+            active.layer = None
         # LTX-2's perturbed guidance leaves attention out on purpose.
         if active.calls == 0 and kwargs.get("all_perturbed") is None:
             interception.count_dense(layer, BYPASSED, 0)
-        active.layer = None
         return output
 
     return call
@@ -174,11 +176,8 @@ def _leave_to_model(layer: Layer, attn: torch.nn.Module, args: tuple[Any, ...], 
     if kwargs.get("all_perturbed"):
         return False
     if not is_dynamo_compiling():
-        forward = layer.state.forward
-        if forward is None or not forward.left_to_model:
-            return False
-        forward.calls_left += 1
-        return True
+        current = layer.state.current
+        return current is not None and current.leave_to_model(layer)
     # Rotary tables can have a sequence's shape. They come later by position, or under such names.
     tokens = 0
     for given in (*args[:2], *[kwargs[name] for name in kwargs if "rotary" not in name and "freqs" not in name]):

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparse_dit.core.operator import torch_sdpa
+from sparse_dit.runtime.passes import Attend
 from sparse_dit.text.errors import InputError
-
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
-"""Takes query, key, value and mask as SDPA does. None leaves the call to SDPA."""
 
 PARALLEL_KEYWORDS = ("parallel_config", "cp_config")
 """The dispatchers' names for the config: diffusers', then cache-dit's. A processor keeps it with a leading `_`."""
@@ -96,7 +95,7 @@ class _AtSdpa(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is not torch.nn.functional.scaled_dot_product_attention:
+        if func is not torch_sdpa:
             return func(*args, **kwargs)
         given = dict(zip(("query", "key", "value", "attn_mask"), args, strict=False)) | kwargs
         output = self._attend(given["query"], given["key"], given["value"], given.get("attn_mask"))

@@ -17,9 +17,10 @@ from sparse_dit.backends.ascend.stock import StockBackend
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.stages import Stages
-from sparse_dit.methods.slot import Slot, ordering_steps
+from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import Route
+from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.kernels.runs import BRANCHES
 from sparse_dit.tools.kernels.shapes import Shape
 
@@ -125,8 +126,8 @@ def trace_calls(shape: Shape, config: SparseConfig) -> dict[str, Ledger]:
 
 def speedup(shape: Shape, config: SparseConfig, ledgers: dict[str, Ledger], steps: int) -> float:
     """Over dense, on average over the sparse calls of a guided run."""
-    sparse_steps = config.sparse_steps(steps)
-    calls, orders = BRANCHES * len(sparse_steps), len(ordering_steps(sparse_steps, steps))
+    schedule = Schedule(config, steps)
+    calls, orders = BRANCHES * len(schedule.sparse_steps), len(schedule.renewals())
     counts = {"first": 1, "renewal": orders - 1, "steady": calls - orders}
     dense_s = shape.heads * shape.tokens**2 * shape.head_dim * DENSE_S_PER_PRODUCT
     return calls * dense_s / sum(count * ledgers[kind].seconds for kind, count in counts.items())

@@ -13,6 +13,7 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import Route
+from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.kernels.shapes import Shape
 
 BRANCHES = 2
@@ -43,11 +44,11 @@ def run_layer(
     attention: SparseAttention, inputs: Sequence[Tensor], layout: Layout, steps: range, total: int, branches: int
 ) -> Tensor:
     """Make the calls of these `steps` of a new run of `total`, and return the last output."""
-    attention.reset()
-    for step in steps:
-        attention.set_step(step, total)
-        for _ in range(branches):
-            output = attention(*inputs, layer=0, grid=layout.grid, video_start=layout.video_start)
+    with attention.run():
+        for step in steps:
+            attention.set_step(step, total)
+            for _ in range(branches):
+                output = attention(*inputs, layer=0, grid=layout.grid, video_start=layout.video_start)
     return output
 
 
@@ -57,11 +58,12 @@ def sparse_calls(
     """A function that makes a guided run's sparse calls on a back end that has no name, and how many those are."""
     route = Route(backend, config.method or "clustered", backend.block_shape, 0, (), unit_size=backend.unit_size)
     (query, key, value), steps = inputs, config.sparse_steps(total)
+    renewals = Schedule(config, total).renewals()
 
     def run() -> None:
         slot = Slot()
         for step in steps:
-            slot.advance(step, total)
+            slot.stale = step in renewals
             for _ in range(BRANCHES):
                 engine.attend(query, key, value, [layout], config, route, slots=[slot])
 

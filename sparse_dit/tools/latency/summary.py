@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.methods.slot import ordering_steps
+from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.measuring.baseline import Baseline
 from sparse_dit.tools.measuring.timing import Timing
 
@@ -25,11 +25,7 @@ def schedule(
     A second transformer, which takes over at step `handover`, makes a first order of its own.
     """
     sparse = config.sparse_steps(total)
-    if method != "clustered":
-        return list(sparse), []
-    first = 0 if config.early_sparsity else sparse.start
-    split = first if handover is None else min(max(handover, first), sparse.stop)
-    orders = [*ordering_steps(range(first, split), total), *ordering_steps(range(split, sparse.stop), total)]
+    orders = Schedule(config, total).renewals(handover) if method == "clustered" else []
     return list(sparse), [step for step in orders if step in sparse]
 
 

@@ -57,7 +57,7 @@ def run_layer(dtype, key_heads, **settings):
         attention.set_step(step, 20)
         output = attention(query, key, key, layer=0, grid=(8, 16, 16), layout="bshd")
         assert (output.shape, output.dtype, output.device) == (query.shape, dtype, query.device)
-    assert attention.run.tally.sparse_calls == 3
+    assert attention._requests.current().tally.sparse_calls == 3
 
 
 def run_wan():

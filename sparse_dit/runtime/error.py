@@ -1,0 +1,117 @@
+"""How far a run's attention is from dense, measured by exact attention on a few hundred query rows of some calls."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit.core.inputs import checked_scale, no_autocast
+from sparse_dit.core.layout import Layout
+from sparse_dit.core.operator import Operator
+from sparse_dit.core.ordering.clusters import spread_evenly
+from sparse_dit.core.packing import pack, take
+
+ROWS = 256
+"""Of each head. They give a call's error within a fifth, nine times in ten."""
+
+_EVERY_STEP: ContextVar[bool] = ContextVar("every_step", default=False)
+
+
+class Series(NamedTuple):
+    """The calls that one measurement may stand for."""
+
+    transformer: Hashable
+    layer: int
+    module: Hashable
+    sparsity: float
+    """That of the settings; 0 for dense calls in 8 bits."""
+
+
+class Measurement(NamedTuple):
+    layer: int
+    module: Hashable
+    step: int
+    error: float
+    """The L2 norm of the output's difference from exact attention, over that of exact attention."""
+
+
+@contextmanager
+def measuring_every_step() -> Iterator[None]:
+    """Within it, runs measure each layer in each of their steps, which is slower."""
+    token = _EVERY_STEP.set(True)
+    try:
+        yield
+    finally:
+        _EVERY_STEP.reset(token)
+
+
+class ErrorProbe:
+    """The sums stay on the device until they are read."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[Series] = Counter()
+        self._norms: defaultdict[Series, list[tuple[int, Tensor]]] = defaultdict(list)
+        """For each measurement, its step, and the norms of the difference and of the exact output."""
+
+    def wants(self, series: Series, step: int, is_oldest: bool) -> bool:
+        """Counts a call. The first of a series is measured, and one in each step where the selection is oldest."""
+        self._calls[series] += 1
+        taken = self._norms[series]
+        return not taken or ((is_oldest or _EVERY_STEP.get()) and taken[-1][0] != step)
+
+    def add(self, series: Series, step: int, norms: Tensor) -> None:
+        self._norms[series].append((step, norms))
+
+    def read(self) -> tuple[dict[int, float], list[Measurement]]:
+        """Each layer's error, its series weighing as their numbers of calls; and every measurement."""
+        squares: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
+        measurements = []
+        for series, taken in self._norms.items():
+            if not taken:
+                continue
+            norms = torch.stack([each.to(taken[0][1].device) for _, each in taken]).tolist()
+            errors = [gap / max(exact, 1e-30) for gap, exact in norms]
+            squares[series.layer].append((self._calls[series], math.fsum(e * e for e in errors) / len(errors)))
+            steps = (step for step, _ in taken)
+            measurements += [
+                Measurement(series.layer, series.module, *pair) for pair in zip(steps, errors, strict=True)
+            ]
+        layers = {
+            layer: math.sqrt(sum(calls * square for calls, square in parts) / sum(calls for calls, _ in parts))
+            for layer, parts in sorted(squares.items())
+        }
+        return layers, measurements
+
+
+def error_norms(
+    inputs: Sequence[Tensor], output: Tensor, layouts: Sequence[Layout], scale: float | None, exact: Operator, step: int
+) -> Tensor:
+    """Float32 [2]: over some of the video's rows, the norm of `output` less exact attention, and that of the latter.
+
+    Tensors are [batch, heads, tokens, head_dim]. The rows differ from head to head, and from step to step.
+    """
+    query, key, value = inputs
+    norms = []
+    with no_autocast(query):
+        for sample, layout in enumerate(layouts):
+            video = layout if query.shape[2] == layout.tokens else Layout(query.shape[2])
+            rows = _rows(query.shape[1], video.video_start, video.video_tokens, step % 4, query.device)
+            keys, values = pack(key[sample], layout)[None], pack(value[sample], layout)[None]
+            wanted = exact.dense(take(query[sample], rows)[None], keys, values, checked_scale(scale, query))[0].float()
+            both = torch.stack([take(output[sample], rows) - wanted, wanted])
+            norms.append(torch.linalg.vector_norm(both.flatten(1), dim=1))
+        return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms), dim=0)
+
+
+@functools.lru_cache(maxsize=32)
+def _rows(heads: int, start: int, tokens: int, phase: int, device: torch.device) -> Tensor:
+    """Int32 [heads, rows]: evenly spread, with no use of any random state."""
+    count = min(ROWS, tokens)
+    rows = spread_evenly((phase + 1) * heads * count, tokens, torch.device("cpu"))[-heads * count :]
+    return (start + rows.view(heads, count)).int().to(device, non_blocking=True)

@@ -1,0 +1,262 @@
+"""One call of a transformer, and the one place that decides whether an attention call in it is dense or sparse."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit import backends
+from sparse_dit.config import SparseConfig
+from sparse_dit.core.backend import Backend
+from sparse_dit.core.budget import Budget
+from sparse_dit.core.inputs import autocast_inputs
+from sparse_dit.core.layout import Layout
+from sparse_dit.methods.slot import Slot
+from sparse_dit.runtime import engine, reasons
+from sparse_dit.runtime.error import Series, error_norms
+from sparse_dit.runtime.orders import Key, spans_of
+from sparse_dit.runtime.route import Route, skips_blocks
+from sparse_dit.runtime.run import Run
+from sparse_dit.runtime.samples import Rows, Track
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
+"""Takes query, key, value and mask as SDPA does. None leaves the call to the host's own kernel."""
+
+
+class Place(NamedTuple):
+    """Where in a transformer a call is made."""
+
+    layer: int
+    """The block's number, from 0."""
+    module: Hashable = None
+    """Tells apart the attention modules of one block."""
+    layer_count: int | None = None
+
+
+class Shards(NamedTuple):
+    """Under context parallelism a rank has a piece of the sequence, and must trade heads for the rest."""
+
+    ranks: int
+    """How many pieces the call's sequence is one of."""
+    on_whole: Callable[[Attend], Tensor | None]
+    """Makes the trade, calls its argument on the whole sequence, and trades back."""
+
+
+class Details(NamedTuple):
+    """What a host says of an attention call, beside its tensors and its place."""
+
+    layouts: Callable[[int, int, Tensor | None], Sequence[Layout] | str]
+    """From the batch, the number of keys and the mask: a layout for each row, or the reason that there is none."""
+    mask: Tensor | None = None
+    scale: float | None = None
+    has_kernel: bool = False
+    """The user has chosen a dense kernel, which then takes the dense calls even on an NPU."""
+    row: int | None = None
+    """Where a layer calls attention once for each batch row: which row this is."""
+    shards: Shards | None = None
+
+
+class Pass:
+    """A context manager. `describe` tells of the batch; it is called at most once, and only if anything is held."""
+
+    def __init__(self, run: Run, transformer: Hashable, describe: Callable[[], Rows], takes_over: bool = False) -> None:
+        """`takes_over` says that no other transformer of the run will be called again."""
+        self.run, self.transformer = run, transformer
+        self.describe = describe
+        self.visits: Counter[Place] = Counter()
+        self.all_dense: tuple[str, int] | None = None
+        """If the first call went to the host's kernel, as every call no longer than it will: why, and its pairs."""
+        self._rows: Rows | None = None
+        self._tracks: list[Track] | None = None
+        if takes_over:
+            # One transformer's orders are close to the whole memory allowance.
+            run.holdings.drop_orders_unless(transformer)
+
+    def __enter__(self) -> "Pass":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        self.end(failed=error is not None)
+
+    def end(self, failed: bool = False) -> None:
+        # Tracks run through the dense steps too: only its past shows which request a row belongs to.
+        if not failed and self._rows is not None:
+            self._samples()
+        self.run.end_pass(self._tracks, failed)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, place: Place, details: Details) -> Tensor | None:
+        """The output of a call on [batch, heads, tokens, head_dim], or None to leave it to the host's own kernel."""
+        _refuse_graph_capture(query)
+        is_first = not self.visits
+        self.visits[place] += 1
+        ranks = details.shards.ranks if details.shards else 1
+        example, tokens = autocast_inputs(query[:, :, :0], key[:, :, :0], value[:, :, :0])[0], key.shape[2] * ranks
+        reason = self._dense_reason(example, tokens, place)
+        dense_backend = self._dense_backend(example, tokens, details.has_kernel)
+        if is_first and reason in (None, reasons.DENSE_STEP, reasons.DENSE_LAYER):
+            self._start_sketch(self.run.route(example, tokens))
+        if reason is not None:
+            pairs = _pairs(query, key) * ranks
+            self.run.count_dense(reason, pairs, counted=not details.row)
+            if dense_backend is None:
+                if is_first and reason != reasons.DENSE_LAYER:
+                    self.all_dense = reason, pairs
+                return None
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
+            query, key, value = autocast_inputs(query, key, value)
+            whole = details._replace(mask=mask)
+            output = None if reason else self._attend_sparse(query, key, value, place, whole, is_first)
+            if output is None and dense_backend is not None:
+                layouts = details.layouts(len(query), key.shape[2], mask)
+                if isinstance(layouts, str) and mask is None:
+                    layouts = [Layout(key.shape[2])] * len(query)
+                if not isinstance(layouts, str):
+                    output = engine.attend_dense(query, key, value, layouts, dense_backend, details.scale)
+                    if dense_backend.precision != "native":
+                        self._measure((query, key, value), output, layouts, place, details, dense_backend, 0.0)
+            return output
+
+        return details.shards.on_whole(attend) if details.shards else attend(query, key, value, details.mask)
+
+    def _dense_reason(self, query: Tensor, tokens: int, place: Place) -> str | None:
+        """Why a call on `tokens` keys runs dense whatever its layout, or None if it may be sparse."""
+        run, config = self.run, self.run.config
+        layer_count = place.layer_count or run.count_layers(self.transformer, place.layer)
+        if not skips_blocks(config):
+            return reasons.NO_SPARSITY
+        route = run.route(query, tokens)
+        if route.dense_reason or tokens < route.min_tokens:
+            return route.dense_reason or reasons.too_short(route.min_tokens)
+        if run.index not in run.schedule.sparse_steps:
+            return reasons.UNKNOWN_STEP if run.total is None else reasons.DENSE_STEP
+        if layer_count is None and config.counts_layers_from_the_end:
+            return reasons.UNKNOWN_LAYER_COUNT
+        return reasons.DENSE_LAYER if config.is_dense_layer(place.layer, layer_count or 0) else None
+
+    def _dense_backend(self, query: Tensor, tokens: int, has_kernel: bool) -> Backend | None:
+        """What takes a dense call, or None to leave it to the host."""
+        config = self.run.config
+        if config.precision != "native":
+            route = self.run.route(query, tokens)
+            if route.backend.precision == config.precision and tokens >= route.min_tokens:
+                self.run.tally.precision = route.backend.precision
+                return route.backend
+        return None if has_kernel else backends.dense_backend(config.backend, query)
+
+    def _attend_sparse(
+        self, query: Tensor, key: Tensor, value: Tensor, place: Place, details: Details, is_first: bool
+    ) -> Tensor | None:
+        """None if the layout leaves the call dense after all."""
+        run, settings = self.run, self.run.schedule.settings(self.run.index)
+        assert settings is not None
+        route, layouts = run.route(query, key.shape[2]), details.layouts(len(query), key.shape[2], details.mask)
+        budgets = [] if isinstance(layouts, str) else engine.budgets(query, layouts, settings, route)
+        if isinstance(layouts, str) or all(budget.skips_nothing for budget in budgets):
+            reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED
+            run.count_dense(reason, _pairs(query, key), counted=not details.row)
+            return None
+        call = _SparseCall(query, key, value, layouts, budgets, settings, route, place, details)
+        if route.method != "clustered":
+            result = call.attend(None)
+        else:
+            result = (is_first and self._attend_on_a_guess(call)) or self._attend_as(call, self._samples())
+        run.tally.add_sparse(route, result, _pairs(query, key), counted=not details.row)
+        self._measure((query, key, value), result.output, layouts, place, details, route.backend, settings.sparsity)
+        return result.output
+
+    def _measure(
+        self,
+        inputs: Sequence[Tensor],
+        output: Tensor,
+        layouts: Sequence[Layout],
+        place: Place,
+        details: Details,
+        backend: Backend,
+        sparsity: float,
+    ) -> None:
+        run, series = self.run, Series(self.transformer, place.layer, place.module, sparsity)
+        if run.measures and run.tally.probe.wants(series, run.index, run.index in run.schedule.oldest_steps):
+            with run.tally.step_timer.aside():
+                norms = error_norms(inputs, output, layouts, details.scale, backend.native(), run.index)
+            run.tally.probe.add(series, run.index, norms)
+
+    def _attend_on_a_guess(self, call: "_SparseCall") -> engine.Result | None:
+        """Waiting for the sketch first would leave the device idle. So attend as the likely samples, then check."""
+        rows, holdings = self._rows, self.run.holdings
+        if self._tracks is not None or rows is None or rows.sketch is None or rows.sketch.has_arrived:
+            return None
+        if (guess := holdings.samples.likely(rows, self.run.moment)) is None:
+            return None
+        saved = holdings.orders.save(self._keys(call, guess))
+        result = self._attend_as(call, guess)
+        if self._samples() == guess:
+            return result
+        holdings.orders.restore(saved)
+        return None
+
+    def _attend_as(self, call: "_SparseCall", samples: list[int]) -> engine.Result:
+        run = self.run
+        return call.attend(
+            [run.holdings.orders.slot(key, run.index, run.schedule) for key in self._keys(call, samples)]
+        )
+
+    def _keys(self, call: "_SparseCall", samples: list[int]) -> list[Key]:
+        """A key for each row of the call. Calls at one place, as for groups of heads, differ by their turn."""
+        batch, row = len(call.query), call.details.row
+        which: list[Hashable] = [(call.place, self.visits[call.place])] * batch
+        if row is not None:
+            samples, which = [samples[(row + each) % len(samples)] for each in range(batch)], [call.place] * batch
+        elif samples[:batch] * (len(samples) // batch) != samples:
+            # The layer has regrouped the batch. Fewer whole branches, as FasterCache leaves, are no regrouping.
+            samples, which = samples[:1] * batch, [(which[0], *samples, each) for each in range(batch)]
+        return [
+            Key(self.transformer, sample, name, spans_of(call.query, layout, budget, call.details.scale))
+            for sample, name, layout, budget in zip(samples, which, call.layouts, call.budgets, strict=False)
+        ]
+
+    def _start_sketch(self, route: Route) -> None:
+        """In the first call, so that the copy has arrived by the time that a sparse layer needs it."""
+        if route.method == "clustered" and self._rows is None and self.run.schedule.sparse_steps:
+            self._rows = self.describe()
+
+    def _samples(self) -> list[int]:
+        if self._tracks is None:
+            self._rows = self._rows or self.describe()
+            self._tracks = self.run.holdings.identify(self._rows, self.run.moment)
+        return [track.sample for track in self._tracks]
+
+
+class _SparseCall(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    layouts: Sequence[Layout]
+    budgets: Sequence[Budget]
+    settings: SparseConfig
+    route: Route
+    place: Place
+    details: Details
+
+    def attend(self, slots: Sequence[Slot] | None) -> engine.Result:
+        return engine.attend(*self[:4], self.settings, self.route, self.details.scale, slots)
+
+
+def short_below(config: SparseConfig, query: Tensor) -> int:
+    """The length below which every call on such heads is sure to go to the host's own kernel; 0 if none is."""
+    return backends.least_break_even(query) if config.min_tokens is None and config.backend == "auto" else 0
+
+
+def _pairs(query: Tensor, key: Tensor) -> int:
+    return query.shape[0] * query.shape[1] * query.shape[2] * key.shape[2]
+
+
+def _refuse_graph_capture(query: Tensor) -> None:
+    if query.device.type in ("cuda", "npu") and torch.get_device_module(query.device).is_current_stream_capturing():
+        raise RuntimeError(
+            "sparse attention cannot be captured in a CUDA graph or an NPU graph, because it changes from step to "
+            "step. Run the transformer outside the capture, or compile with "
+            "mode='max-autotune-no-cudagraphs' or the default mode"
+        )

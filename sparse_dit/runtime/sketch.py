@@ -1,0 +1,87 @@
+"""A few thousand of each batch row's values, copied to the host, by which the row is recognised in a later pass."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+LATENT_VALUES = 1 << 14
+TOKENS, CHANNELS = 64, 32
+PROMPT_CHANNELS = 4
+
+
+class Sketch:
+    """The copy starts at once, and is waited for only when it is first compared."""
+
+    def __init__(self, values: Tensor, prompts: Sequence[Tensor] = ()) -> None:
+        """`values` is [batch, parts, positions, channels]. `prompts` has a tensor for each row, or none."""
+        is_queued = values.device.type in ("cuda", "npu")
+        self._values = values.to("cpu", non_blocking=is_queued)
+        self._prompts = [each.to("cpu", non_blocking=each.device == values.device and is_queued) for each in prompts]
+        self._copied: Any = None
+        if is_queued:
+            module = torch.get_device_module(values.device)
+            self._copied = module.Event()
+            self._copied.record(module.current_stream(values.device))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._copied is None or self._copied.query()
+
+    def distance(self, row: int, other: "Sketch", other_row: int) -> float:
+        """0 for equal rows, and about 1 for unrelated ones. The part that differs most decides."""
+        (mine, my_squares), (theirs, their_squares) = self._centred, other._centred
+        squares = my_squares[row] + their_squares[other_row]
+        products = np.einsum("pv,pv->p", mine[row], theirs[other_row])
+        return max(float(((squares - 2 * products) / (squares + 1e-30)).max()), 0.0)
+
+    def equal_share(self, row: int, other: "Sketch", other_row: int) -> float:
+        return float((self._read[row] == other._read[other_row]).mean())
+
+    def has_prompt_of(self, row: int, other: "Sketch", other_row: int) -> bool:
+        return not (self._prompts and other._prompts) or self._prompt_bytes[row] == other._prompt_bytes[other_row]
+
+    def _wait(self) -> None:
+        if self._copied is not None:
+            self._copied.synchronize()
+            self._copied = None
+
+    @cached_property
+    def _read(self) -> np.ndarray:
+        self._wait()
+        return self._values.float().nan_to_num(0.0, 0.0, 0.0).numpy()
+
+    @cached_property
+    def _centred(self) -> tuple[np.ndarray, np.ndarray]:
+        """Less each channel's mean, which unrelated clips have in common; and each part's sum of squares."""
+        values = (self._read - self._read.mean(2, keepdims=True)).reshape(*self._read.shape[:2], -1)
+        return values, np.einsum("bpv,bpv->bp", values, values)
+
+    @cached_property
+    def _prompt_bytes(self) -> list[bytes]:
+        self._wait()
+        return [prompt.float().numpy().tobytes() for prompt in self._prompts]
+
+
+def sketch_latents(latents: Sequence[Tensor] | Tensor, prompts: Sequence[Tensor] | Tensor = ()) -> Sketch:
+    """From each row's noisy latents, in any shape, and its prompt's [tokens, channels] embedding."""
+    rows = [row.detach().flatten() for row in latents]
+    shortest = min(map(len, rows))
+    values = torch.stack([row[: shortest : _stride(shortest, LATENT_VALUES)] for row in rows])
+    return Sketch(values[:, None, :, None], [prompt.detach()[..., :PROMPT_CHANNELS].clone() for prompt in prompts])
+
+
+def sketch_projections(query: Tensor, key: Tensor, value: Tensor, start: int, tokens: int) -> Sketch:
+    """From the first head of [batch, heads, tokens, head_dim] inputs, whose video has `tokens` from `start`."""
+    video = slice(start, start + tokens, _stride(tokens, TOKENS))
+    inputs = (query, key, value) if query.shape[2] == key.shape[2] else (key, value)
+    return Sketch(torch.stack([each[:, 0, video, :CHANNELS] for each in inputs], dim=1))
+
+
+def _stride(length: int, most: int) -> int:
+    """Odd, so as not to fall in step with a grid's rows."""
+    return math.ceil(length / most) | 1
