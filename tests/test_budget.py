@@ -44,8 +44,33 @@ def test_the_border(layout, settings, border):
 
 def test_pins_and_exact_rows_count_against_the_budget():
     assert budget_of(Layout(12_800)).keep == 30
-    assert budget_of(Layout(12_800, (10, 32, 40))).keep == 30 - 10 - 1
-    assert budget_of(Layout(12_800, (1, 90, 128))).width == round((30 * 100 - 10 * 100) / 90)
+    assert budget_of(Layout(12_800, (20, 20, 32))).keep == 30 - 5 - 1
+    assert budget_of(Layout(12_800, (1, 97, 128))).width == round((30 * 100 - 3 * 100) / 97)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        (Layout(10_240, (2, 64, 80)), {}),
+        (Layout(10_240, (4, 32, 80)), {}),
+        (Layout(10_240, (20, 16, 32)), {"sink_frames": 3, "recent_frames": 3}),
+        (Layout(10_240, (20, 16, 32)), {"recent_frames": 1, "dense_frame_rows": True}),
+        (Layout(20_992, (1, 80, 128)), {}),
+        (Layout(12_000, (20, 16, 32), video_start=1760), {"sink_frames": 0}),
+    ],
+)
+def test_a_row_chooses_three_quarters_of_the_usual_blocks_whatever_is_pinned_or_exact(layout, settings):
+    assert (budget_of(Layout(10_240)).keep, budget_of(layout, **settings).keep) == (24, 18)
+
+
+@pytest.mark.parametrize(
+    ("grid", "default", "fast", "early"),
+    [((21, 30, 52), 63, 37, 101), ((21, 45, 80), 148, 88, 236), ((16, 16, 16), 7, 4, 12), ((16, 24, 24), 16, 10, 28)],
+)
+def test_a_long_clip_pays_for_its_pins_in_full(grid, default, fast, early):
+    layout = Layout(grid[0] * grid[1] * grid[2], grid)
+    assert budget_of(layout).keep == default
+    assert [budget_of(layout, sparsity=sparsity, sink_frames=0).keep for sparsity in (0.85, 0.6)] == [fast, early]
 
 
 def test_a_sequence_too_long_to_index_exactly_is_refused():
@@ -53,8 +78,9 @@ def test_a_sequence_too_long_to_index_exactly_is_refused():
         budget_of(Layout(2**24 + 1))
 
 
-def test_a_row_with_no_pins_always_keeps_a_block():
-    assert budget_of(Layout(1000), sparsity=0.99).keep == 1
+@pytest.mark.parametrize("grid", [None, (10, 10, 10)])
+def test_a_row_always_chooses_a_block(grid):
+    assert budget_of(Layout(1000, grid), sparsity=0.99).keep == 1
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -65,10 +91,12 @@ def test_a_row_with_no_pins_always_keeps_a_block():
     block_shape=st.tuples(*[st.sampled_from([128, 256, 512, 1024])] * 2),
     dense_rows=st.booleans(),
 )
-def test_the_sparsity_achieved_is_within_half_a_block_a_row(grid, text, sparsity, block_shape, dense_rows):
+def test_the_sparsity_is_met_to_half_a_block_unless_rows_would_starve(grid, text, sparsity, block_shape, dense_rows):
     tokens = grid[0] * grid[1] * grid[2] + text
     budget = budget_of(Layout(tokens, grid), block_shape, sparsity=sparsity, dense_frame_rows=dense_rows)
     excess = (budget.kept_pairs - (1 - sparsity) * tokens**2) / tokens / block_shape[1]
     assert excess >= -0.5 - 1e-9
-    assert excess <= 0.5 + 1e-9 or (budget.keep == 0 and budget.overdrawn) or (budget.keep, text, grid[0]) == (1, 0, 1)
+    fair = max(0.75 * (1 - sparsity) * (tokens - text) / block_shape[1], 1)
+    assert budget.keep >= min(fair - 0.5 - 1e-9, len(budget.free_columns))
+    assert excess <= 0.5 + 1e-9 or budget.keep <= fair + 0.5 + 1e-9
     assert budget.free_keys.stop <= grid[0] * grid[1] * grid[2] or not budget.free_columns

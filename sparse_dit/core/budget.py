@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
@@ -11,6 +11,9 @@ from sparse_dit.text.errors import InputError
 
 MAX_TOKENS = 1 << 24
 """Token indices pass through float32, which holds whole numbers exactly up to here."""
+FAIR_SHARE = 0.75
+"""Whatever the pins and the exact tokens cost, a row chooses at least this share of the blocks that it would choose in
+the same video with neither. A pinned first frame leaves more than that from 16 frames on, at the default sparsity."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,6 @@ class Budget:
     keep: int
     """Free key blocks that a free row keeps: on average if the budget is `shared`, and at most with `top_p`."""
     top_p: float | None = None
-    overdrawn: bool = False
-    """The pins alone exceed what the sparsity allows."""
     shared: bool = False
     """Under `clustered`, all the heads and rows of the call draw on one budget."""
     unit_size: int | None = None
@@ -105,19 +106,21 @@ def _length(span: slice) -> int:
 def make_budget(
     layout: Layout, query_tokens: int, config: SparseConfig, block_shape: tuple[int, int], unit_size: int | None = None
 ) -> Budget:
-    """Share what the border leaves equally among the free rows, to the nearest whole block."""
+    """Share what the border leaves equally among the free rows, to the nearest whole block.
+
+    Where that is less than their `FAIR_SHARE`, they get that share, and the sparsity achieved is lower than asked.
+    """
     if (longest := max(layout.tokens, query_tokens)) > MAX_TOKENS:
         raise InputError(f"{longest} tokens are more than the {MAX_TOKENS} that sparse attention takes: split the clip")
     key_tokens, key_size = layout.packed_tokens, block_shape[1]
     border = layout.border(config, block_shape)
-    has_pins = border.left + border.right > 0
     # A short block would be a poor buy for a whole block of budget. Pinned, it costs only its own tokens.
     if key_tokens % key_size and border.right == 0 and border.left * key_size < key_tokens:
         border = border._replace(right=1)
 
     pins = Budget(query_tokens, key_tokens, block_shape, border, keep=0)
     spare_pairs = (1 - config.sparsity) * query_tokens * key_tokens - pins.pinned_pairs
-    keep = math.floor(spare_pairs / max(_length(pins.free_queries) * key_size, 1) + 0.5)
-    keep = min(max(keep, 0 if has_pins else 1), len(pins.free_columns))
-    overdrawn, shared = spare_pairs < -0.5, config.budget == "layer"
-    return Budget(query_tokens, key_tokens, block_shape, border, keep, config.top_p, overdrawn, shared, unit_size)
+    spare_keys = spare_pairs / max(_length(pins.free_queries), 1)
+    fair_keys = FAIR_SHARE * (1 - config.sparsity) * layout.video_tokens
+    keep = min(max(math.floor(max(spare_keys, fair_keys) / key_size + 0.5), 1), len(pins.free_columns))
+    return replace(pins, keep=keep, top_p=config.top_p, shared=config.budget == "layer", unit_size=unit_size)

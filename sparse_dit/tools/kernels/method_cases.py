@@ -39,9 +39,6 @@ def method_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float) -
     achieved = 1 - budget.kept_pairs / layout.tokens**2
     base = bench.row(route.method, route.backend.name, route.block_shape, sparsity)
     base = replace(base, precision=route.backend.precision)
-    if budget.overdrawn:
-        yield replace(base, note=f"impossible: the pins allow at most {achieved:.3f}")
-        return
     if budget.skips_nothing:
         yield replace(base, note="no block is skipped, so the call is the dense one")
         return
