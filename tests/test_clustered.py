@@ -19,6 +19,7 @@ from sparse_dit.methods import clustered
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
+from sparse_dit.runtime.schedule import Schedule
 
 
 def attend(inputs, layout, slot):
@@ -78,28 +79,23 @@ def test_the_first_order_term_takes_out_most_of_what_is_left():
 
 @pytest.mark.parametrize(("total", "renewed_at"), [(20, [4, 8, 12, 16]), (50, [10, 20, 30, 40]), (5, [1])])
 def test_an_order_is_renewed_every_fifth_of_a_run_but_serves_four_steps(total, renewed_at):
-    slot, renewals = Slot(), []
-    for step in range(total // 5, total):
-        for _branch in range(2):
-            slot.advance(step, total)
-            renewals += [step] * slot.stale
-            slot.stale = False
-    assert renewals == renewed_at
+    assert Schedule(SparseConfig(), total).renewals() == renewed_at
 
 
 def test_branches_with_different_text_lengths_share_the_order_and_the_selection():
     slot = Slot()
     attend(clumped(4200), Layout(4200, (16, 16, 16), 104, ((10, 104),)), slot)
-    first = slot.order
+    order, selection = slot.order, slot.selection
     assert attend(clumped(4300, seed=1), Layout(4300, (16, 16, 16), 204), slot).isfinite().all()
-    assert slot.order is first
-    assert len(slot.selections) == 1
+    assert slot.order is order and slot.selection is selection
 
 
 def test_an_order_made_for_another_shape_is_not_reused():
-    slot, inputs = Slot(), clumped(1280)
-    attend(clumped(1024), Layout(1024), slot)
-    assert torch.equal(attend(inputs, Layout(1280), slot), attend(inputs, Layout(1280), Slot()))
+    attention, inputs = SparseAttention(min_tokens=0, dense_steps=0), clumped(1280)
+    with attention.run():
+        attention.set_step(0, 4)
+        attention(*clumped(1024), layer=1, samples=[0])
+        assert torch.equal(attention(*inputs, layer=1, samples=[0]), attend(inputs, Layout(1280), Slot()))
 
 
 def test_pinned_keys_stay_in_their_blocks_and_what_wan_14b_holds_at_720p_is_under_1_5_gb():

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sparse_dit import SparseAttention, SparseAttnProcessor
-from sparse_dit.runtime import step_timer
+from sparse_dit.runtime import sketch, step_timer
 
 A2 = 223
 for module in (torch_npu.npu, *(each for name, each in sys.modules.items() if name.startswith("torch_npu."))):
@@ -23,6 +23,11 @@ for module in (torch_npu.npu, *(each for name, each in sys.modules.items() if na
         module.get_soc_version = lambda: A2
 torch.npu.is_current_stream_capturing = lambda: False
 step_timer._now = lambda device: time.perf_counter()
+# A fake tensor has no values to copy to the host.
+sketch.Sketch.__init__ = lambda self, *tensors: None
+sketch.Sketch.has_arrived = True
+sketch.Sketch.distance = lambda *_: 0.0
+sketch.Sketch.has_prompt_of = lambda *_: True
 # torch-npu's own `argsort` rejects fake storage. On a card it is this same sort.
 torch.Tensor.argsort = lambda self, dim=-1, stable=False: self.sort(dim=dim, stable=stable).indices
 
@@ -69,7 +74,8 @@ def run_wan():
     for step in (0, 4, 5):
         processor.set_step(step, 20)
         assert model(latents, timestep, text).sample.shape == latents.shape
-    assert (processor.stats().sparse_calls, processor.stats().method) == (2, "clustered")
+    tally = processor._requests.current().tally
+    assert (tally.sparse_calls, list(tally._routes)) == (2, [("npu", "clustered")])
 
 
 with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True), Operations() as operations:
