@@ -21,9 +21,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: pyproject.toml .ci/constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) '.[cpu]'
 	touch $@
 
 .venv/.development: pyproject.toml .ci/constraints.txt | $(BIN)/python
-	$(INSTALL) '.[test,lint]'
+	$(INSTALL) '.[cpu,test,lint]'
 	touch $@ .venv/.runtime
