@@ -1,1 +1,1 @@
-../sparse_dit/configs/cogvideox.yaml
+../sparse_dit/configs/wan.yaml

@@ -1,1 +1,1 @@
-../sparse_dit/configs/hunyuan_video_15.yaml
+../sparse_dit/configs/wan.yaml

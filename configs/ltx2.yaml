@@ -1,1 +1,1 @@
-../sparse_dit/configs/ltx2.yaml
+../sparse_dit/configs/wan.yaml

@@ -1,1 +1,1 @@
-../sparse_dit/configs/ltx_video.yaml
+../sparse_dit/configs/wan.yaml

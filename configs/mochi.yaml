@@ -1,1 +1,1 @@
-../sparse_dit/configs/mochi.yaml
+../sparse_dit/configs/wan.yaml

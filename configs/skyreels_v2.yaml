@@ -1,1 +1,1 @@
-../sparse_dit/configs/skyreels_v2.yaml
+../sparse_dit/configs/wan.yaml

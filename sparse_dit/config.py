@@ -25,9 +25,11 @@ METHODS = ("clustered", "pooled")
 BUDGETS = ("layer", "row")
 PRECISIONS = ("native", "8bit")
 FORMAT_VERSION = 2
-"""Format 2 adds `budget`, `early_sparsity`, `precision` and lists of `dense_layers` to format 1."""
+_ADDED_IN = {"budget": 2, "early_sparsity": 2, "precision": 2}
+"""The format that each setting came with, if not the first. At its default it does what earlier releases did."""
 
 _NAMED_CONFIGS = Path(__file__).with_name("configs")
+_SAME_AS_WAN = ("cogvideox", "hunyuan_video_15", "ltx2", "ltx_video", "mochi", "skyreels_v2")
 
 _Parser = Callable[[str, Any], Any]
 
@@ -255,7 +257,7 @@ def layer_configs(sources: Iterable[ConfigSource]) -> SparseConfig:
 def config_names() -> list[str]:
     """The configs that ship with the package: `default`, `fast` and `turbo`, then those for particular models."""
     general = ["default", "fast", "turbo"]
-    return general + sorted({path.stem for path in _NAMED_CONFIGS.glob("*.yaml")} - set(general))
+    return general + sorted({*_SAME_AS_WAN, *(path.stem for path in _NAMED_CONFIGS.glob("*.yaml"))} - set(general))
 
 
 def read_config(source: str | os.PathLike[str]) -> ConfigFile:
@@ -269,7 +271,7 @@ def read_config(source: str | os.PathLike[str]) -> ConfigFile:
     if os.path.isfile(path):
         return _read_file(path)
     if isinstance(source, str) and (name := parsing.normal_key(source)) in names:
-        return _read_file(_NAMED_CONFIGS / f"{name}.yaml")
+        return _read_file(_NAMED_CONFIGS / ("wan.yaml" if name in _SAME_AS_WAN else f"{name}.yaml"))
     fix = parsing.suggestion(parsing.normal_key(Path(path).stem), names) or f"; the names are {', '.join(names)}"
     raise InputError(f"there is no file {os.fspath(source)!r}, and no config of that name{fix}")
 
@@ -293,6 +295,11 @@ def _split_document(document: Any) -> ConfigFile:
         raise InputError(f"format_version is {version}, and this release reads {FORMAT_VERSION}; upgrade sparse-dit")
     generation = settings.pop("generation", None)
     _check_generation(generation)
+    # A file that lists every setting of its format is a whole config, which no earlier one may add to.
+    defaults = SparseConfig().to_dict()
+    later = {key: value for key, value in defaults.items() if _ADDED_IN.get(key, 1) > version}
+    if defaults.keys() - later.keys() <= settings.keys():
+        settings = later | settings
     return ConfigFile(settings, generation)
 
 

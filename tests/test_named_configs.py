@@ -31,6 +31,18 @@ def test_the_later_config_wins_only_for_what_it_sets(tmp_path):
     assert layer_configs([str(tmp_path / "mine.yaml"), "turbo"]) == make_config("turbo", dense_layers=[0, -1])
 
 
+@pytest.mark.parametrize("release", ["", "format_2"])
+@pytest.mark.parametrize("earlier", config_names())
+def test_a_file_that_an_earlier_release_saved_inherits_nothing(release, earlier):
+    saved = ROOT / "tests" / "data" / "released" / release / "clip.settings.yaml"
+    assert layer_configs([earlier, saved]) == SparseConfig.from_yaml(saved)
+
+
+def test_a_file_that_names_an_old_format_but_few_settings_changes_only_those(tmp_path):
+    (tmp_path / "mine.yaml").write_text("format_version: 1\nsparsity: 0.5")
+    assert layer_configs(["turbo", tmp_path / "mine.yaml"]) == make_config("turbo", sparsity=0.5)
+
+
 def test_a_name_is_spelled_as_freely_as_a_key():
     assert make_config("Few-Step") == make_config("few_step") != SparseConfig()
 
@@ -73,5 +85,5 @@ def test_the_files_of_the_checkout_are_links_to_the_named_configs():
     files = sorted((ROOT / "configs").glob("*.yaml"))
     assert [path.stem for path in files] == sorted(config_names())
     for path in files:
-        assert path.resolve() == (ROOT / "sparse_dit" / "configs" / path.name).resolve()
+        assert path.resolve().parent == (ROOT / "sparse_dit" / "configs").resolve()
         assert SparseConfig.from_yaml(path) == make_config(path.stem)
