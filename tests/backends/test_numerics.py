@@ -166,8 +166,9 @@ def test_a_branch_with_longer_text_attends_to_all_that_the_shared_selection_keep
     short, long = (Layout(1270, (1, 32, 32), padding=((1024 + text, 1270),)) for text in (10, 240))
     reference = Path("reference", torch.float32)
     reference.attend([x.float() for x in inputs], short, slot, **settings)
+    shared = slot.selection
     found = path.attend(inputs, long, slot, **settings)
-    assert len(slot.selections) == 1
+    assert slot.selection is shared
     assert distance(found, reference.attend([x.float() for x in inputs], long, slot, **settings)) < path.rounding
 
 
