@@ -1,6 +1,7 @@
 """A stand-in for an NVIDIA GPU that compiles the kernels and runs nothing.
 
 `python offline_gpu.py 90 bfloat16 128 8bit` makes every kind of call at several lengths, and prints what was compiled.
+With `plain` after that, it compiles only the plain attention kernel, with stand-ins and without.
 """
 
 import json
@@ -18,7 +19,8 @@ from triton.runtime.jit import JITFunction
 
 from sparse_dit import SparseConfig, backends
 from sparse_dit.backends import cuda
-from sparse_dit.backends.cuda import launch
+from sparse_dit.backends.cuda import launch, precompile
+from sparse_dit.backends.cuda.blocks import attend_masked
 from sparse_dit.core.budget import make_budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
@@ -27,7 +29,7 @@ from sparse_dit.core.ordering.order import Order
 from sparse_dit.methods.selecting import make_selection
 
 
-def install(arch):
+def install(arch, only=""):
     """From here on, a launch only compiles. Returns the compiled kernels by hash, filled as they come."""
     driver = types.SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
@@ -41,8 +43,9 @@ def install(arch):
 
     def compile_only(self, grid):
         def record(*args, **kwargs):
-            kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
-            compiled[kernel.hash] = kernel
+            if only in self.__name__:
+                kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
+                compiled[kernel.hash] = kernel
 
         return record
 
@@ -77,14 +80,25 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
     return late
 
 
+def call_the_plain_kernel(dtype, head_dim, precision):
+    launch.capability = lambda device: (8, 9)
+    tokens, eight_bit = torch.zeros(1, 256, head_dim, dtype=dtype), precision == "8bit"
+    precompile._smallest_call(tokens, eight_bit)
+    attend_masked(tokens[None], tokens[None], tokens[None], None, (128, 128), 0.1, False, False, eight_bit)
+
+
 if __name__ == "__main__":
-    kernels = install(int(sys.argv[1]))
+    is_plain, report = sys.argv[5:] == ["plain"], {}
+    kernels = install(int(sys.argv[1]), "_flash_attention" * is_plain)
     kind = getattr(torch, sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-    not_precompiled = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
-    first = len(kernels)
-    call_everything(*kind, 1, Layout(20_001), (256, 512), top_p=0.9)
-    call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
-    shared = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
-    print(
-        json.dumps({"shared_bytes": shared, "not_precompiled": not_precompiled, "compiled_later": len(kernels) - first})
-    )
+    if is_plain:
+        call_the_plain_kernel(*kind)
+    else:
+        report["not_precompiled"] = call_everything(*kind, 2, Layout(2048, (8, 16, 16)))
+        first = len(kernels)
+        call_everything(*kind, 1, Layout(20_001), (256, 512), top_p=0.9)
+        call_everything(*kind, 3, Layout(1000, (7, 11, 11), 100, ((50, 100),)), sparsity=0.2)
+        report["compiled_later"] = len(kernels) - first
+    report["shared_bytes"] = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
+    report["unfused"] = [kernel.name for kernel in kernels.values() if not kernel.metadata.enable_fp_fusion]
+    print(json.dumps(report))

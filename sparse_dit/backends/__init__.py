@@ -5,10 +5,13 @@ import importlib
 import logging
 import math
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, cast
 
 from torch import Tensor
 
+from sparse_dit.backends.ascend import runtime
+from sparse_dit.backends.ascend.adapter import AscendBackend, variant
+from sparse_dit.backends.ascend.dense import FUSION
+from sparse_dit.backends.ascend.fp8 import Fp8Backend
 from sparse_dit.backends.verification import (
     OPERATOR_ERRORS,
     Trial,
@@ -20,9 +23,6 @@ from sparse_dit.backends.verification import (
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.text.errors import InputError
-
-if TYPE_CHECKING:
-    from sparse_dit.backends.ascend.adapter import AscendBackend
 
 logger = logging.getLogger("sparse_dit")
 
@@ -38,6 +38,10 @@ ASCEND = ("npu", "blitz", "mindie")
 AUTO_ORDER = {"cuda": ("triton",), "npu": ASCEND}
 """What `auto` tries on each type of device, before `torch`."""
 NO_OPERATOR = "no block-sparse operator of this NPU serves the call, and the torch back end is slower than dense there"
+ONLY_POOLED = (
+    "no operator of this NPU gives the log-sum-exp that clustered needs. method='pooled' runs without one, "
+    "and is far less faithful"
+)
 
 
 @functools.cache
@@ -52,6 +56,7 @@ def import_operators() -> None:
     """Import the Ascend operators' packages. CANN looks for their kernels only once, when a card is first used."""
     for name in ASCEND:
         load(name).missing()
+    runtime.function(*Fp8Backend.source)
 
 
 def check_installed(name: str) -> None:
@@ -74,21 +79,33 @@ def choose(
     return backend, notes
 
 
-def at_precision(backend: Backend, query: Tensor, precision: str) -> tuple[Backend, str | None]:
+def at_precision(
+    backend: Backend, query: Tensor, precision: str, block_shape: BlockShape | None = None
+) -> tuple[Backend, str | None]:
     """The back end's form for a `precision` setting. If it has none: itself, and the text of a warning."""
     if precision == backend.precision:
         return backend, None
     eight_bit = backend.eight_bit(query)
+    if isinstance(eight_bit, AscendBackend):
+        eight_bit = (
+            eight_bit.refusal(query, block_shape) or _failure(eight_bit, query, None, return_lse=True) or eight_bit
+        )
     if isinstance(eight_bit, str):
         return backend, f"precision='8bit' is not used, and attention runs in the model's own precision: {eight_bit}"
     return eight_bit, None
 
 
-def slower_than_dense(name: str, chosen: Backend, query: Tensor) -> str | None:
-    """Why a method should run dense rather than on what `auto` chose. On an NPU, `torch` takes longer than FIAS."""
-    if name == "auto" and chosen.name == "torch" and AUTO_ORDER.get(query.device.type) == ASCEND:
-        return NO_OPERATOR
-    return None
+def slower_than_dense(name: str, chosen: Backend, query: Tensor, block_shape: BlockShape | None) -> str | None:
+    """Why a method should run dense rather than on what `auto` chose. Only on a CPU does `torch` beat dense."""
+    if name != "auto" or chosen.name != "torch":
+        return None
+    without_lse, notes = _auto(query, block_shape, False, False)
+    if AUTO_ORDER.get(query.device.type) == ASCEND:
+        return NO_OPERATOR if without_lse.name == "torch" else ONLY_POOLED
+    if query.device.type in ("cpu", "meta"):
+        return None
+    reason = f"no fast sparse kernel serves this {query.device.type} device, and backend='torch' is slower than dense"
+    return "; ".join((reason, *notes))
 
 
 def least_break_even(query: Tensor) -> int:
@@ -101,20 +118,30 @@ def least_break_even(query: Tensor) -> int:
 def _auto(
     query: Tensor, block_shape: BlockShape | None, causal: bool, return_lse: bool
 ) -> tuple[Backend, tuple[str, ...]]:
-    notes = []
+    notes: list[str] = []
     for candidate in AUTO_ORDER.get(query.device.type, ()):
         backend = load(candidate)
         reason = backend.missing() or backend.refusal(query, block_shape, causal, return_lse)
-        if reason is None and candidate in ASCEND:
-            verdict = _check(backend, query, block_shape, causal)
-            problem = verdict.problem or (verdict.lse_problem if return_lse else None)
-            reason = problem and f"it failed its check ({problem})"
+        if reason is None and isinstance(backend, AscendBackend):
+            reason = _failure(backend, query, block_shape, causal, return_lse)
         if reason is None:
-            break
+            return backend, tuple(notes)
         notes.append(f"passed over {candidate}: {reason}")
-    else:
-        backend = load("torch")
-    return backend, tuple(notes)
+    return load("torch"), tuple(notes)
+
+
+def tried_on_card(
+    backend: Backend, query: Tensor, block_shape: BlockShape | None, method: str
+) -> tuple[Backend, tuple[str, ...]]:
+    """The best form of what `auto` chose that passes its trials, with a note if the stand-ins are the plain ones."""
+    if not isinstance(backend, AscendBackend):
+        return backend, ()
+    needs_lse = method == "clustered"
+    form = backend.best_form(lambda form, shape: not _failure(form, query, shape or block_shape, return_lse=needs_lse))
+    operator = runtime.function("torch_npu", FUSION)
+    if needs_lse and (problem := _stand_ins_problem(backend, operator, _trial(backend, query, block_shape, False))):
+        return variant(form, fused_stand_ins=False), (f"the stand-ins are computed in plain torch: {problem}",)
+    return form, ()
 
 
 def dense_backend(name: str, query: Tensor) -> Backend | None:
@@ -125,35 +152,32 @@ def dense_backend(name: str, query: Tensor) -> Backend | None:
     return load("torch") if query.device.type == "npu" else None
 
 
-def why_not_clustered(name: str, chosen: Backend, query: Tensor, block_shape: BlockShape | None) -> str | None:
-    """Why the back end that `choose` gave for this `name` can serve only `pooled`; None if it can serve both."""
-    if not chosen.has_lse:
-        return f"clustered needs a log-sum-exp, and {chosen.name} returns none"
-    if name == "auto" and chosen.name in ASCEND and (problem := _check(chosen, query, block_shape, False).lse_problem):
-        return f"clustered needs a log-sum-exp, and {chosen.name} failed that check ({problem})"
-    return None
+def _trial(backend: Backend, query: Tensor, block_shape: BlockShape | None, causal: bool) -> Trial:
+    return Trial(query.device, query.dtype, query.shape[3], block_shape or backend.block_shape, causal)
 
 
-def _check(backend: Backend, query: Tensor, block_shape: BlockShape | None, causal: bool) -> Verdict:
-    trial = Trial(query.device, query.dtype, query.shape[3], block_shape or backend.block_shape, causal)
-    return _verdict(backend, cast("AscendBackend", backend).operator(), trial)
+def _failure(
+    backend: AscendBackend, query: Tensor, shape: BlockShape | None, causal: bool = False, return_lse: bool = False
+) -> str | None:
+    verdict = _verdict(backend, backend.operator(), _trial(backend, query, shape, causal))
+    problem = verdict.problem or (verdict.lse_problem if return_lse else None)
+    return problem and f"it failed its check ({problem})"
 
 
 @functools.lru_cache(maxsize=64)
 def _verdict(backend: Backend, operator: Hashable, trial: Trial) -> Verdict:
     """An operator can be there without its kernel, or ignore its blocks. Each is tried once for each kind of call."""
     try:
-        verdict = verify(backend, trial)
+        return verify(backend, trial)
     except OPERATOR_ERRORS as error:
         raise_if_out_of_memory(error)
         return Verdict(math.inf, None, error_line(error))
-    if verdict.problem or verdict.lse_problem or trial.causal or not backend.has_lse:
-        return verdict
-    try:
-        return verdict._replace(lse_problem=verify_stand_ins(backend, trial))
-    except OPERATOR_ERRORS as error:
-        raise_if_out_of_memory(error)
-        return verdict._replace(lse_problem=f"its attention over stand-ins raised {error_line(error)}")
+
+
+@functools.lru_cache(maxsize=64)
+def _stand_ins_problem(backend: Backend, operator: Hashable, trial: Trial) -> str | None:
+    """Their operator is promised only on Huawei's training products."""
+    return verify_stand_ins(backend, trial)
 
 
 @functools.cache

@@ -132,6 +132,9 @@ class PortableBackend(Backend):
         output = fused_attention(query, key, value, scale) if query.device.type == "npu" else None
         return super().dense(query, key, value, scale) if output is None else output
 
+    def note(self, query: Tensor) -> str | None:
+        return x86.NO_COMPILER if x86.lacks_only_the_compiler(query) else None
+
     def stages(self, query: Tensor) -> Stages:
         if not self._on_x86_kernel(query):
             return super().stages(query)

@@ -10,6 +10,7 @@ from torch import Tensor
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.compensation import ABSENT, StandIns, attend_stand_ins
+from sparse_dit.core.memory import is_out_of_memory
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.packing import repeat_heads
 
@@ -20,6 +21,10 @@ DEFAULT_TOKENS = MIN_TOKENS + 77
 OUTPUT_TOLERANCE = 0.02
 """Of each query's relative error. Rounding to bf16 gives about 0.004, and one wrong block in a hundred 0.1."""
 LSE_TOLERANCE = 0.02
+EIGHT_BIT_TOLERANCE = 0.1
+"""In place of both. Rounding to E4M3 gives about 0.05, and one wrong block of the ten that a row keeps 0.4."""
+STAND_IN_COUNTS = (77, 484, 1122)
+"""CANN has one kernel for up to 128 keys, one for up to 1,024 and one for more. Wan has 484 groups at 480p."""
 OPERATOR_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 _ORACLE_QUERIES = 256
 
@@ -52,6 +57,11 @@ def verify(backend: Backend, trial: Trial) -> Verdict:
     for awkward in (False, True):
         query, key, value = _inputs(trial, awkward)
         mask = random_mask(query, key, trial.block_shape, 0.7)
+        if backend.precision == "8bit":
+            # Unless the blocks differ in size, an operator could take one block's scale for another's.
+            query, key, value = (
+                x * torch.linspace(0.2, 1, x.shape[2], device="cpu").to(x)[:, None] for x in (query, key, value)
+            )
         if awkward:
             mask[0, 0, 0] = False
         verdicts.append(_verify_call(backend, trial, query, key, value, mask))
@@ -70,11 +80,19 @@ def verify(backend: Backend, trial: Trial) -> Verdict:
 
 def verify_stand_ins(backend: Backend, trial: Trial) -> str | None:
     """What is wrong with the back end's attention over stand-ins, if anything."""
+    try:
+        return next(filter(None, (_stand_ins_problem(backend, trial, count) for count in STAND_IN_COUNTS)), None)
+    except OPERATOR_ERRORS as error:
+        raise_if_out_of_memory(error)
+        return f"its attention over stand-ins raised {error_line(error)}"
+
+
+def _stand_ins_problem(backend: Backend, trial: Trial, count: int) -> str | None:
     generator, row_size = torch.Generator().manual_seed(0), trial.block_shape[0]
     with torch.device("cpu"):
         query = torch.randn(2, 2 * row_size + 45, trial.head_dim, generator=generator).to(trial.dtype)
-        key, value = torch.randn(2, 2, 77, trial.head_dim, generator=generator).to(trial.dtype)
-        bias = torch.randn(2, 3, 77, generator=generator) + 4
+        key, value = torch.randn(2, 2, count, trial.head_dim, generator=generator).to(trial.dtype)
+        bias = torch.randn(2, 3, count, generator=generator) + 4
         bias[torch.rand(bias.shape, generator=generator) < 0.3] = ABSENT
     scale, unused = trial.head_dim**-0.5, key[:, :0]
     expected, expected_lse = attend_stand_ins(query, StandIns(key, value, bias, unused, unused, row_size), scale)
@@ -82,7 +100,7 @@ def verify_stand_ins(backend: Backend, trial: Trial) -> str | None:
     stand_ins = StandIns(key, value, bias, unused, unused, row_size)
     output, lse = backend.stages(query).attend_stand_ins(query, stand_ins, scale)
     error = ((output.cpu() - expected).norm() / expected.norm() + (lse.cpu() - expected_lse).abs().mean()).item()
-    return None if error <= OUTPUT_TOLERANCE else f"its attention over stand-ins is off by {error:.2g}"
+    return None if error <= OUTPUT_TOLERANCE else f"its attention over {count} stand-ins is off by {error:.2g}"
 
 
 def verify_dense(backend: Backend, trial: Trial) -> Verdict:
@@ -151,7 +169,8 @@ def _inputs(trial: Trial, awkward: bool) -> list[Tensor]:
 
 
 def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Verdict:
-    probes = probe_queries(query.shape[2])
+    probes, in_eight_bits = probe_queries(query.shape[2]), backend.precision == "8bit"
+    tolerance, lse_tolerance = [EIGHT_BIT_TOLERANCE] * 2 if in_eight_bits else (OUTPUT_TOLERANCE, LSE_TOLERANCE)
     expected, expected_lse = expected_attention(query, key, value, probes, mask, trial)
     on_query, on_key, on_value, on_mask = (x.to(trial.device) for x in (query, key, value, mask))
 
@@ -160,10 +179,10 @@ def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, val
         return backend.attend(on_query, on_key, on_value, on_mask, *options)
 
     def output_problem(output: Tensor) -> str | None:
-        if (error := _output_error(output, probes, expected)) <= OUTPUT_TOLERANCE:
+        if (error := _output_error(output, probes, expected)) <= tolerance:
             return None
         dense, _ = expected_attention(query, key, value, probes, torch.ones_like(mask), trial)
-        is_dense = relative_errors(output, probes, dense).median() <= OUTPUT_TOLERANCE
+        is_dense = relative_errors(output, probes, dense).median() <= tolerance
         cause = ": it ignored the block selection (sabi) and attended to every key" if is_dense else ""
         return f"its output is off masked attention by {error:.2g}{cause}"
 
@@ -181,11 +200,11 @@ def _verify_call(backend: Backend, trial: Trial, query: Tensor, key: Tensor, val
         return verdict._replace(lse_problem="it gave no log-sum-exp for each query")
     lse = lse.cpu()[:, :, probes]
     gap = torch.where(lse == expected_lse, 0.0, (lse - expected_lse).abs()).nan_to_num(math.inf, math.inf).max().item()
-    problem = f"its log-sum-exp is off masked attention's by {gap:.2g}" if gap > LSE_TOLERANCE else None
+    problem = f"its log-sum-exp is off masked attention's by {gap:.2g}" if gap > lse_tolerance else None
     return verdict._replace(lse_error=gap, lse_problem=output_problem(output) or problem)
 
 
 def raise_if_out_of_memory(error: Exception) -> None:
     """A full card says nothing about an operator, and must not be remembered against it."""
-    if "out of memory" in str(error).lower():
+    if is_out_of_memory(error):
         raise error

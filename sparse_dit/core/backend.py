@@ -16,8 +16,6 @@ class Backend(Operator):
     unit_size: int | None = GROUP_SIZE
     """The fewest keys that `clustered` can choose on it, or None if it takes whole blocks only."""
     min_tokens: int = 0
-    pooled_when_short: bool = False
-    """Whether the default method is `pooled` where only that would beat dense attention."""
     has_lse: bool = True
     """Whether it is meant to return the log-sum-exp, which `clustered` needs."""
     precision: str = "native"
@@ -44,6 +42,10 @@ class Backend(Operator):
     def eight_bit(self, query: Tensor) -> "Backend | str":
         """The same back end with 8-bit sparse and dense kernels for such a query, or why there is none."""
         return f"the {self.name} back end has no 8-bit kernels"
+
+    def note(self, query: Tensor) -> str | None:
+        """What the stats should say of its sparse calls on such a query, by either method."""
+        return None
 
     def stages(self, query: Tensor) -> Stages:
         """The stages of a sparse call on such a query. A subclass of `Stages` may replace some and keep the rest."""

@@ -1,13 +1,14 @@
 """One sample's sparse call, as the methods receive it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.layout import Layout
+from sparse_dit.core.memory import head_slices
 from sparse_dit.core.operator import Operator
 from sparse_dit.core.packing import unpack
 from sparse_dit.core.windows import finite
@@ -29,17 +30,14 @@ class Call:
     backend: Operator
     scale: float
 
-    def head_chunks(self, tokens: int) -> Iterator[tuple[slice, "Call"]]:
+    def head_chunks(self, tokens: float = math.inf) -> Iterator[tuple[slice, "Call"]]:
         """The call a few heads at a time, which bounds the copies and float32 temporaries made of it."""
         tokens = min(tokens, CPU_CHUNK_TOKENS) if self.query.device.type == "cpu" else tokens
-        most = max(tokens // max(self.query.shape[1], self.key.shape[1]), 1)
-        # Chunks are of nearly equal size: a small last one would leave most of a device idle.
-        step = count_blocks(len(self.query), count_blocks(len(self.query), most))
-        if step >= len(self.query):
+        chunks = head_slices(len(self.query), max(self.query.shape[1], self.key.shape[1]), self.query.device, tokens)
+        if len(chunks) == 1:
             yield slice(None), self
             return
-        for first in range(0, len(self.query), step):
-            heads = slice(first, first + step)
+        for heads in chunks:
             parts = {name: getattr(self, name)[heads] for name in ("query", "key", "value", "output")}
             yield heads, replace(self, **parts)
 

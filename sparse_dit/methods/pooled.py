@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from sparse_dit.core.call import Call
+from sparse_dit.core.memory import within_memory
 from sparse_dit.core.stages import Stages
 
 
 def attend_pooled(call: Call, stages: Stages) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
-    return stages.pooled(call)
+    return within_memory(lambda: stages.pooled(call), call.query, call.key)

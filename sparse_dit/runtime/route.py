@@ -1,5 +1,7 @@
 """Settles what the settings leave open: the back end, the method, the block shape and the least length."""
 
+import functools
+import logging
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,7 +20,7 @@ class Route(NamedTuple):
     block_shape: BlockShape
     min_tokens: int
     notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, or the method became `pooled`."""
+    """Why `auto` passed over other back ends, why the method is `pooled`, or what is slower than it could be."""
     dense_reason: str | None = None
     """Set where no sparse back end would beat dense attention. Every call then runs dense, for this reason."""
     precision_note: str | None = None
@@ -34,24 +36,34 @@ def skips_blocks(config: SparseConfig) -> bool:
 
 def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
     """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
-    backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
-    steps, method = max(sparse_steps, 1), config.method or "clustered"
-    if config.method is None and (
-        reason := backends.why_not_clustered(config.backend, backend, query, config.block_shape)
-    ):
-        method, notes = "pooled", (*notes, f"the method is pooled: {reason}")
-    elif config.method is None and config.min_tokens is None and backend.pooled_when_short:
-        least = backend.break_even(query, steps)
-        if backend.break_even(query, None) <= query.shape[2] < least:
-            reason = f"over {steps} sparse steps, clustered is estimated to gain nothing below {least} tokens"
-            method, notes = "pooled", (*notes, f"the method is pooled: {reason}")
+    # `pooled` is far less faithful, so it runs only if it is named, or a back end that has nothing else is.
+    is_auto = config.backend == "auto"
+    needs_lse = config.method == "clustered" or (config.method is None and is_auto)
+    backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=needs_lse)
+    method = config.method or ("clustered" if backend.has_lse else "pooled")
+    if config.method is None and method == "pooled":
+        notes = (
+            *notes,
+            _announced(f"the method is pooled: clustered needs a log-sum-exp, and {backend.name} returns none"),
+        )
+    if is_auto:
+        backend, trial_notes = backends.tried_on_card(backend, query, config.block_shape, method)
+        notes = (*notes, *trial_notes)
     min_tokens = config.min_tokens
     if min_tokens is None:
-        min_tokens = backend.break_even(query, steps if method == "clustered" else None)
-    if method == "clustered" and (note := backend.stages(query).note):
-        notes = (*notes, note)
-    dense_reason = backends.slower_than_dense(config.backend, backend, query)
-    backend, precision_note = backends.at_precision(backend, query, config.precision)
+        min_tokens = backend.break_even(query, max(sparse_steps, 1) if method == "clustered" else None)
+    notes = (
+        *notes,
+        *filter(None, (backend.note(query), backend.stages(query).note if method == "clustered" else None)),
+    )
+    dense_reason = backends.slower_than_dense(config.backend, backend, query, config.block_shape)
+    backend, precision_note = backends.at_precision(backend, query, config.precision, config.block_shape)
     block_shape = config.block_shape or backend.block_shape
     unit_size = None if config.block_shape else backend.unit_size
     return Route(backend, method, block_shape, min_tokens, notes, dense_reason, precision_note, unit_size)
+
+
+@functools.cache
+def _announced(note: str) -> str:
+    logging.getLogger("sparse_dit").warning(note)
+    return note

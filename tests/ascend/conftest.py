@@ -9,12 +9,13 @@ from ascend.fakes import MINDIE_SCHEMA, SPARSE_OPERATORS, Card
 
 @pytest.fixture
 def card(monkeypatch):
-    """Fakes for torch_npu, torch_bsa and MindIE-SD's operator, which take CPU tensors."""
+    """Fakes for torch_npu, torch_bsa, cann_ops_transformer and MindIE-SD's operator, which take CPU tensors."""
     if hasattr(torch, "npu"):
         pytest.skip("the real torch_npu is loaded: the tests marked npu take the place of this one")
     card = Card()
     monkeypatch.setitem(sys.modules, "torch_npu", card.torch_npu)
     monkeypatch.setitem(sys.modules, "torch_bsa", card.torch_bsa)
+    monkeypatch.setitem(sys.modules, "cann_ops_transformer", card.cann_ops_transformer)
     with torch.library._scoped_library("mindiesd", "FRAGMENT") as library:
         library.define(MINDIE_SCHEMA)
         for key in ("CPU", "Meta"):

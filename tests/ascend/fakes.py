@@ -17,6 +17,7 @@ A2, A3, A5 = 223, 251, 260
 HALF = (torch.bfloat16, torch.float16)
 INT_MAX = 2147483647
 FIAS, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
+FP8_OPERATOR = "block_sparse_attention"
 SPARSE_OPERATORS = {
     "npu": "npu_block_sparse_attention",
     "blitz": "blitz_sparse_attention",
@@ -89,6 +90,13 @@ def block_grid(query, key, block_shape):
     return (*query.shape[:2], math.ceil(query.shape[2] / block_shape[0]), math.ceil(key.shape[2] / block_shape[1]))
 
 
+def dequantised(tokens, scales, block_size):
+    shape = (*tokens.shape[:2], math.ceil(tokens.shape[2] / block_size), 1)
+    require(scales is not None and scales.shape == shape, "each block needs a scale")
+    require(scales.dtype == torch.float32 and scales.is_contiguous(), "scales must be contiguous float32")
+    return tokens.float() * scales.repeat_interleave(block_size, 2)[:, :, : tokens.shape[2]]
+
+
 def operator(method):
     """Record the call, and hide its inner torch operations, as a kernel's are."""
 
@@ -107,6 +115,8 @@ class Card:
 
     def __init__(self):
         self.soc_version, self.vector_cores = A2, 48
+        self.has_newer_kernel = False
+        """On an A5 it also has the float32 softmax, and key blocks in multiples of 16."""
         self.calls = []
         self.empty_rows = 0
         """How many were sent. On a card each risks a later fault."""
@@ -115,6 +125,8 @@ class Card:
         for name in (FIAS, FUSION, SPARSE_OPERATORS["npu"]):
             setattr(self.torch_npu, name, getattr(self, name))
         self.install_blitz(self.blitz_sparse_attention)
+        self.cann_ops_transformer = types.ModuleType("cann_ops_transformer")
+        self.cann_ops_transformer.block_sparse_attention = self.block_sparse_attention
 
     def install_blitz(self, function):
         self.torch_bsa.blitz_sparse_attention = Pybind(function)
@@ -181,10 +193,12 @@ class Card:
         check_tensors(query, key, value, query.shape[1], num_key_value_heads, q_input_layout)
         require(kv_input_layout == q_input_layout, "the layouts differ")
         require(query.shape[3] in (64, 128), "the head size must be 64 or 128")
-        precisions = (4,) if self.soc_version == A5 else (0,) if query.dtype == torch.bfloat16 else (0, 1)
+        precisions, multiple = (0,) if query.dtype == torch.bfloat16 else (0, 1), 128
+        if self.soc_version == A5:
+            precisions, multiple = ((0, 4), 16) if self.has_newer_kernel else ((4,), 128)
         require(inner_precise in precisions, f"inner_precise {inner_precise} is not supported here")
         require(type(softmax_lse_flag) is int and softmax_lse_flag in (0, 1), "softmax_lse_flag is the int 0 or 1")
-        require(block_shape[1] % 128 == 0, "the key block must be a multiple of 128")
+        require(block_shape[1] % multiple == 0, f"the key block must be a multiple of {multiple}")
         full = [query.shape[2]] * len(query), [key.shape[2]] * len(query)
         require((actual_seq_lengths, actual_seq_lengths_kv) in ((None, None), full), "pass both lengths or neither")
         mask = block_sparse_mask
@@ -192,6 +206,29 @@ class Card:
         require(mask.shape == block_grid(query, key, block_shape), "the mask has the wrong shape")
         output, lse = self._sparse(query, key, value, scale_value, map_rows(kept_blocks, mask), block_shape)
         return output, (lse if softmax_lse_flag else torch.full_like(lse, math.nan))[..., None]
+
+    @operator
+    def block_sparse_attention(
+        self, query, key, value, block_sparse_mask, block_shape, *, q_input_layout="TND", kv_input_layout="TND",
+        num_key_value_heads=1, scale_value=1.0, inner_precise=1, return_softmax_lse=False, quant_mode=0,
+        q_dequant_scale=None, k_dequant_scale=None, v_dequant_scale=None, attention_out_dtype=None,
+    ):  # fmt: skip
+        """Its FP8 mode alone. A card also rounds the softmax's weights, which this does not."""
+        require(quant_mode == 1 and self.soc_version == A5, "only the 950 has FP8")
+        check_tensors(query, key, value, query.shape[1], num_key_value_heads, q_input_layout, (torch.float8_e4m3fn,))
+        require(kv_input_layout == q_input_layout and query.shape[3] in (64, 128), "unsupported layout or head size")
+        require(inner_precise == 4 and attention_out_dtype in HALF, "unsupported precision")
+        require(list(block_shape) in ([128, 256], [128, 512]), "the blocks must be those of the scales")
+        mask = block_sparse_mask
+        require(mask.dtype == torch.int8 and mask.is_contiguous(), "the mask must be contiguous int8")
+        require(mask.shape == block_grid(query, key, block_shape), "the mask has the wrong shape")
+        query = dequantised(query, q_dequant_scale, block_shape[0])
+        key, value = (
+            dequantised(key, k_dequant_scale, block_shape[1]),
+            dequantised(value, v_dequant_scale, block_shape[1]),
+        )
+        output, lse = self._sparse(query, key, value, scale_value, map_rows(kept_blocks, mask), block_shape)
+        return output.to(attention_out_dtype), lse[..., None] if return_softmax_lse else lse.new_empty(0)
 
     @operator
     def ada_block_sparse_attention(

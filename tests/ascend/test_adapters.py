@@ -1,5 +1,6 @@
 """What the adapters do beyond the contract suite: finding the operators, and steering clear of their traps."""
 
+import contextlib
 import sys
 import types
 
@@ -9,9 +10,13 @@ from ascend.fakes import A3, A5, FIAS, FUSION, SPARSE_OPERATORS, Card
 from contract import assert_matches, masked_attention, random_mask
 
 from sparse_dit import SparseConfig, backends, block_sparse_attention, sparse_attention
-from sparse_dit.backends.ascend import runtime
+from sparse_dit.backends.ascend import runtime, stages
 from sparse_dit.core.backend import Backend
+from sparse_dit.core.budget import make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import find_value_range
 from sparse_dit.core.layout import Layout
+from sparse_dit.core.ordering.order import Order
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
 
@@ -100,6 +105,60 @@ def test_host_tensors_never_reach_a_real_card(card, monkeypatch, backend):
     with pytest.raises(ValueError, match="on cpu, not on an NPU"):
         backends.load(backend).dense(*inputs(), 1.0)
     assert not card.calls
+
+
+@pytest.mark.parametrize("backend", backends.ASCEND)
+def test_an_operator_launches_on_its_tensors_card(card, monkeypatch, backend):
+    @contextlib.contextmanager
+    def on_device(tensor):
+        before = len(card.calls)
+        yield
+        guarded.extend(card.calls[before:])
+
+    guarded = []
+    monkeypatch.setattr("sparse_dit.backends.ascend.adapter.on_device", on_device)
+    check(backend, *inputs())
+    sparse_attention(*inputs(tokens=1024), method="pooled", backend=backend, min_tokens=0, block_shape=128)
+    assert len(guarded) == 2 and guarded == card.calls
+
+
+def test_the_triton_passes_launch_on_their_tensors_card_with_a_program_for_each_vector_core(card, monkeypatch):
+    pytest.importorskip("triton")
+    from sparse_dit.backends.triton.jit import Kernel
+
+    class OnSecondCard(torch.Tensor):
+        device = types.SimpleNamespace(type="npu", index=1)
+
+    @contextlib.contextmanager
+    def device(target):
+        current.append(target.index)
+        yield
+        current.pop()
+
+    current, launches = [0], []
+    monkeypatch.setattr(torch, "get_device_module", lambda name: types.SimpleNamespace(device=device))
+    monkeypatch.setattr(Kernel, "__getitem__", lambda self, grid: lambda **_: launches.append((current[-1], *grid)))
+    card.torch_npu.npu.get_device_properties = lambda device: types.SimpleNamespace(vector_core_num=40)
+    tokens, index = torch.zeros(2, 2048, 64).as_subclass(OnSecondCard), torch.zeros(2, 2048, dtype=torch.int32)
+    layout, lse = Layout(2048), index.float()
+    call = Call(*[tokens] * 4, layout, layout, make_budget(layout, 2048, SparseConfig(), (128, 128)), None, 1.0)
+    stages.TritonMoves().gather_groups(tokens, index, slice(0, 2048))
+    stages.TritonMoves().merge_and_scatter(
+        call, Order(index, index), tokens, lse, tokens, lse, find_value_range(tokens)
+    )
+    assert launches == [(1, 40)] * 2
+
+
+def test_a_triton_that_cannot_be_imported_leaves_the_passes_to_torch(card, tmp_path, monkeypatch):
+    (tmp_path / "triton").mkdir()
+    (tmp_path / "triton" / "__init__.py").write_text("raise OSError('libtriton.so cannot be loaded')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr("sparse_dit.backends.ascend.adapter.why_not_triton", stages.why_not_triton.__wrapped__)
+    route = resolve(inputs()[0], SparseConfig(backend="npu"))
+    assert route.method == "clustered"
+    assert "by torch: triton fails to import (OSError: libtriton.so" in route.notes[0]
 
 
 class TestBlitz:

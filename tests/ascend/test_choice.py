@@ -2,12 +2,15 @@
 
 import logging
 import sys
+from unittest import mock
 
 import pytest
 import torch
 from ascend.fakes import A5, FUSION, SPARSE_OPERATORS
+from contract import assert_matches
+from scenes import clumped
 
-from sparse_dit import backends
+from sparse_dit import backends, sparse_attention
 from sparse_dit.config import BACKENDS, SparseConfig
 from sparse_dit.runtime.route import resolve
 
@@ -34,8 +37,8 @@ def test_the_table_has_every_name_that_the_settings_allow():
 def test_the_stock_operator_comes_first_and_is_checked_once(card):
     state = torch.get_rng_state()
     assert choose() == ("npu", ())
-    assert set(card.operators()) == {SPARSE_OPERATORS["npu"], FUSION}
-    assert min(call.key_tokens for call in card.calls if call.operator != FUSION) >= 8192
+    assert set(card.operators()) == {SPARSE_OPERATORS["npu"]}
+    assert min(call.key_tokens for call in card.calls) >= 8192
     assert torch.equal(torch.get_rng_state(), state)
     card.calls.clear()
     assert choose(QUERY[:, :1, :100]) == ("npu", ())
@@ -118,7 +121,7 @@ def test_a_method_runs_dense_where_auto_finds_no_operator():
     assert resolve(QUERY.float(), SparseConfig(backend="torch")).dense_reason is None
 
 
-def test_an_operator_that_refuses_the_log_sum_exp_still_serves_pooled(card):
+def test_without_a_log_sum_exp_the_default_takes_the_next_operator_or_runs_dense(card):
     def operator(*args, softmax_lse_flag, **kwargs):
         if softmax_lse_flag:
             raise RuntimeError("not on this chip")
@@ -126,8 +129,41 @@ def test_an_operator_that_refuses_the_log_sum_exp_still_serves_pooled(card):
 
     card.torch_npu.npu_block_sparse_attention = operator
     route = resolve(QUERY, SparseConfig())
-    assert (route.backend.name, route.method) == ("npu", "pooled")
+    assert (route.backend.name, route.method, route.dense_reason) == ("blitz", "clustered", None)
     assert "not on this chip" in route.notes[0]
+    del card.torch_bsa.blitz_sparse_attention
+    assert resolve(QUERY, SparseConfig()).dense_reason == backends.ONLY_POOLED
+    route = resolve(QUERY, SparseConfig(method="pooled"))
+    assert (route.backend.name, route.dense_reason) == ("npu", None)
+
+
+@pytest.mark.parametrize("fault", ["raises", range(129, 1025), range(1025, 1 << 20)], ids=str)
+def test_stand_ins_that_fail_their_trial_give_way_to_the_plain_ones(card, fault):
+    def operator(query, key, *others, pse, **named):
+        if fault == "raises":
+            raise RuntimeError("not on an inference card")
+        return card.npu_fusion_attention(query, key, *others, pse=pse * (key.shape[2] not in fault), **named)
+
+    inputs = [tokens.bfloat16() for tokens in clumped(1500)]
+    expected = sparse_attention(*inputs, min_tokens=0)
+    card.torch_npu.npu_fusion_attention = operator
+    route = resolve(QUERY, SparseConfig())
+    assert (route.backend.name, route.method) == ("npu", "clustered")
+    assert "the stand-ins are computed in plain torch" in route.notes[0]
+    card.calls.clear()
+    assert_matches(sparse_attention(*inputs, min_tokens=0), expected.float())
+    assert FUSION not in card.operators()
+
+
+@pytest.mark.parametrize(("is_newer", "mode", "key_block"), [(False, 4, 128), (True, 0, 64)])
+def test_a_950_gets_the_float32_softmax_and_units_of_64_where_its_kernel_has_them(card, is_newer, mode, key_block):
+    card.soc_version, card.has_newer_kernel = A5, is_newer
+    card.torch_npu.npu_block_sparse_attention = operator = mock.Mock(wraps=card.npu_block_sparse_attention)
+    inputs = [tokens.bfloat16() for tokens in clumped(1500)]
+    output = sparse_attention(*inputs, min_tokens=0)
+    assert (operator.call_args.kwargs["inner_precise"], operator.call_args.args[4]) == (mode, [128, key_block])
+    whole_blocks = None if is_newer else (128, 128)
+    assert_matches(output, sparse_attention(*inputs, min_tokens=0, backend="torch", block_shape=whole_blocks).float())
 
 
 @pytest.mark.parametrize("soc_version", [220, 239, 250, 256, 259])
@@ -142,14 +178,8 @@ def test_mindie_refuses_more_tokens_than_its_kernel_has_room_for():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "steps", "method", "is_sparse"),
-    [
-        (32_760, 40, "clustered", True),
-        (16_384, 3, "pooled", True),
-        (32_760, 3, "clustered", True),
-        (4096, 3, "clustered", False),
-    ],
+    ("tokens", "steps", "is_sparse"), [(32_760, 40, True), (16_384, 3, False), (32_760, 3, True), (4096, 3, False)]
 )
-def test_the_default_method_follows_the_length_of_the_sequence_and_of_the_run(tokens, steps, method, is_sparse):
+def test_the_default_is_clustered_where_that_gains_and_otherwise_dense(tokens, steps, is_sparse):
     route = resolve(QUERY[:, :, :1].expand(1, 2, tokens, 64), SparseConfig(backend="npu"), steps)
-    assert (route.method, tokens >= route.min_tokens) == (method, is_sparse)
+    assert (route.method, tokens >= route.min_tokens) == ("clustered", is_sparse)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from ascend.fakes import FIAS, FUSION
+from ascend.fakes import A5, FIAS, FUSION
 
 from sparse_dit import backends
 from sparse_dit.cli import main
@@ -151,3 +151,14 @@ def test_a_wrong_operator_for_the_stand_ins_fails(card, report):
     passed, found = report("--backend", "blitz")
     assert not passed
     assert "stand-ins" in found["blitz"]["reason"]
+
+
+@pytest.mark.parametrize(("gain", "said"), [(1, "8 bits pass"), (1.3, "in 8 bits, its output is off")])
+def test_the_8_bit_operator_of_a_950_is_checked_too(card, report, gain, said):
+    def operator(*args, v_dequant_scale, **kwargs):
+        return card.block_sparse_attention(*args, v_dequant_scale=gain * v_dequant_scale, **kwargs)
+
+    card.soc_version, card.cann_ops_transformer.block_sparse_attention = A5, operator
+    passed, found = report("--backend", "npu", "--head-dim", "64")
+    assert passed == (gain == 1)
+    assert said in found["npu"]["reason"]

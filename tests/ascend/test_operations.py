@@ -5,11 +5,11 @@ The calls run on meta tensors, which hold no values, so any reading of the devic
 
 import pytest
 import torch
-from ascend.fakes import SPARSE_OPERATORS
+from ascend.fakes import A5, FP8_OPERATOR, SPARSE_OPERATORS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sparse_dit import SparseConfig
+from sparse_dit import SparseConfig, backends
 from sparse_dit.core.layout import Layout
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
@@ -93,6 +93,15 @@ def test_a_sparse_call_uses_nothing_that_is_ruled_out(card, backend, method, set
     assert seen.faults == set()
     assert "sort" in seen.names
     assert SPARSE_OPERATORS[backend] in card.operators()
+
+
+def test_nor_does_rounding_to_8_bits(card):
+    card.soc_version, query = A5, torch.empty(1, 2, 1000, 128, dtype=torch.bfloat16, device="meta")
+    backend, mask = backends.load("npu").eight_bit(query), query.new_empty(1, 2, 8, 4, dtype=torch.bool)
+    with Audit() as seen:
+        backend.attend(query, query[:, :1], query[:, :1], mask, (128, 256), 0.1, return_lse=True)
+        backend.dense(query, query, query, 0.1)
+    assert (seen.faults, card.operators()) == (set(), [FP8_OPERATOR] * 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The kernels compile ahead of time for each family of GPUs, with no GPU present."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -15,6 +16,19 @@ TESTS = Path(__file__).parents[1]
 SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
+def compile_for(arch, *kind):
+    """Every kernel must fit, and must fuse its multiplies and adds even where that is not Triton's default."""
+    path = os.pathsep.join(filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, TESTS / "offline_gpu.py", *map(str, (arch, *kind))]
+    environment = {**os.environ, "PYTHONPATH": path, "TRITON_DEFAULT_FP_FUSION": "0"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert [kernel for kernel in report["shared_bytes"] if kernel[1] > SHARED_KB[arch] * 1024] == []
+    assert report["unfused"] == []
+    return report
+
+
 @pytest.mark.parametrize(
     ("arch", "dtype", "head_dim", "precision"),
     [
@@ -27,12 +41,16 @@ SHARED_KB = {80: 99, 89: 99, 90: 227, 100: 227, 120: 99}
     ],
 )
 def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype, head_dim, precision):
-    path = os.pathsep.join(filter(None, [str(TESTS.parent), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, TESTS / "offline_gpu.py", str(arch), dtype, str(head_dim), precision]
-    result = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    report = json.loads(result.stdout.splitlines()[-1])
+    report = compile_for(arch, dtype, head_dim, precision)
     assert ("_hopper_attention" if arch == 90 else "_flash_attention") in dict(report["shared_bytes"])
-    assert [kernel for kernel in report["shared_bytes"] if kernel[1] > SHARED_KB[arch] * 1024] == []
     assert report["not_precompiled"] == []
     assert report["compiled_later"] == 0
+
+
+# sm_80 has no FP8, so the back end refuses 8 bits there.
+@pytest.mark.parametrize(
+    ("arch", "precision"), [case for case in itertools.product(SHARED_KB, ("native", "8bit")) if case != (80, "8bit")]
+)
+def test_the_plain_kernel_fits_every_target_in_half_precision_and_in_8_bits(arch, precision):
+    report = compile_for(arch, "bfloat16", 128, precision, "plain")
+    assert [name for name, _ in report["shared_bytes"]] == ["_flash_attention"] * 2

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from ascend.fakes import A5
 from scenes import clumped, error_of, hard_head
 
 from sparse_dit import SparseConfig, backends, sparse_attention
@@ -58,6 +59,7 @@ PATHS = [
     Path("torch", torch.bfloat16),
     Path("npu", torch.float16),
     Path("npu", torch.float16, variant="moves"),
+    Path("npu", torch.bfloat16, "8bit"),
     Path("blitz", torch.bfloat16),
     Path("triton", torch.float16),
     Path("triton", torch.float16, "8bit"),
@@ -77,7 +79,8 @@ def path(request, monkeypatch):
     if path.backend == "triton" or path.variant == "moves":
         pytest.importorskip("triton")
     if path.backend in backends.ASCEND:
-        request.getfixturevalue("card")
+        card = request.getfixturevalue("card")
+        card.soc_version = A5 if path.precision == "8bit" else card.soc_version
     if path.variant == "gathered":
         monkeypatch.setattr(backends.load("torch"), "chunk_keys", CPU_CHUNK_KEYS)
     if path.variant == "moves":
@@ -132,6 +135,7 @@ def test_a_very_sharp_query_gets_no_more_of_the_slope_than_one_key_could_give(pa
     ids=["clustered", "top_p", "pooled"],
 )
 def test_a_query_that_is_not_finite_counts_as_zero_for_all_the_others(path, settings, monkeypatch):
+    settings = {name: value for name, value in settings.items() if name != "block_shape" or path.precision == "native"}
     if path.is_interpreted and "budget" in settings:
         pytest.skip("the interpreter is slow, and these settings change no kernel")
     monkeypatch.setattr("sparse_dit.methods.probing.PROBES", 2 if path.is_interpreted else 64)
@@ -160,7 +164,7 @@ def test_a_query_that_is_not_finite_counts_as_zero_for_all_the_others(path, sett
 def test_a_branch_with_longer_text_attends_to_all_that_the_shared_selection_keeps(path, settings):
     if path.is_interpreted and settings != {"budget": "row"}:
         pytest.skip("the interpreter is slow, and these settings change no kernel")
-    settings = {"sparsity": 0.3, "block_shape": (128, 128), **settings}
+    settings = {"sparsity": 0.3, "block_shape": (128, 128 if path.precision == "native" else 256), **settings}
     query, key, value = clumped(1270, heads=1)
     inputs, slot = path.inputs((query, key, value)), Slot()
     short, long = (Layout(1270, (1, 32, 32), padding=((1024 + text, 1270),)) for text in (10, 240))

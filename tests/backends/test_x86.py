@@ -1,4 +1,3 @@
-import importlib.util
 import math
 import subprocess
 import sys
@@ -48,10 +47,9 @@ def test_float32_gathers_nothing(monkeypatch):
     assert_matches(block_sparse_attention(*inputs()), masked_attention(*inputs())[0])
 
 
-@pytest.mark.parametrize("lookup", [(importlib.util, "find_spec"), (x86, "start_threads")], ids=["llvmlite", "OpenMP"])
-def test_without_what_the_kernel_needs_the_back_end_gathers(monkeypatch, lookup):
-    monkeypatch.setattr(x86, "_available", x86._available.__wrapped__)
-    monkeypatch.setattr(*lookup, lambda *_: None)
+def test_without_openmp_the_back_end_gathers(monkeypatch):
+    monkeypatch.setattr(x86, "_machine_suits", x86._machine_suits.__wrapped__)
+    monkeypatch.setattr(x86, "start_threads", lambda: None)
     monkeypatch.setitem(sys.modules, "sparse_dit.backends.x86.launch", None)
     assert_matches(block_sparse_attention(*inputs()), masked_attention(*inputs())[0])
 

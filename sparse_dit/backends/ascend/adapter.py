@@ -1,6 +1,9 @@
 """What the three Ascend back ends share: their refusals, empty rows, and dense calls."""
 
+import copy
+import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +11,8 @@ from torch import Tensor
 
 from sparse_dit.backends.ascend import runtime
 from sparse_dit.backends.ascend.dense import fused_attention
-from sparse_dit.backends.ascend.stages import AscendStages, TritonAscendStages, why_not_triton
+from sparse_dit.backends.ascend.stages import AscendStages, TritonAscendStages, TritonMoves, why_not_triton
+from sparse_dit.backends.devices import on_device
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.blocks import stretch
 from sparse_dit.core.operator import BlockShape
@@ -22,7 +26,8 @@ class AscendBackend(Backend):
     # Not measured by us. In Blitz's published times, sparsity 0.7 loses at 4,096 tokens and wins at 10,000.
     min_tokens = 8192
     unit_size = None
-    pooled_when_short = True
+    fused_stand_ins = True
+    """Whether the stand-ins go through `npu_fusion_attention`, or through plain torch."""
     chips: tuple[str, ...] = ("A2", "A3")
     source: tuple[str, str]
     """The module that brings the operator, and the operator's name."""
@@ -49,6 +54,10 @@ class AscendBackend(Backend):
         if query.dtype not in (torch.bfloat16, torch.float16):
             return f"it takes bfloat16 or float16, not {query.dtype} (load the model with torch_dtype=torch.bfloat16)"
         return self.limit(query, block_shape or self.block_shape, causal, return_lse)
+
+    def best_form(self, passes: Callable[["AscendBackend", BlockShape | None], bool]) -> "AscendBackend":
+        """Itself, with what better options this release of the operator has. `passes` tries a form on the card."""
+        return self
 
     @abstractmethod
     def limit(self, query: Tensor, block_shape: BlockShape, causal: bool, return_lse: bool) -> str | None:
@@ -84,7 +93,8 @@ class AscendBackend(Backend):
         # any there may be is given the first block, and its result is thrown away.
         row_kept = mask.any(-1, keepdim=True)
         mask = torch.cat([mask[..., :1].logical_or(row_kept.logical_not()), mask[..., 1:]], dim=-1)
-        output, lse = self.launch(query, key, value, mask, block_shape, scale, causal, return_lse)
+        with on_device(query):
+            output, lse = self.launch(query, key, value, mask, block_shape, scale, causal, return_lse)
         kept = stretch(row_kept[..., 0], block_shape[0])[..., : query.shape[2]]
         return torch.where(kept[..., None], output, 0.0), None if lse is None else torch.where(kept, lse, -torch.inf)
 
@@ -99,11 +109,13 @@ class AscendBackend(Backend):
         return_lse: bool,
         width: int | None,
     ) -> tuple[Tensor, Tensor | None]:
-        return self.launch(query, key, value, mask, block_shape, scale, False, return_lse)
+        with on_device(query):
+            return self.launch(query, key, value, mask, block_shape, scale, False, return_lse)
 
     def stages(self, query: Tensor) -> Stages:
         reason = why_not_triton(self, query.device, query.dtype, query.shape[-1])
-        stages = AscendStages() if reason else TritonAscendStages()
+        in_torch, in_triton = (AscendStages, TritonAscendStages) if self.fused_stand_ins else (Stages, TritonMoves)
+        stages = in_torch() if reason else in_triton()
         stages.note = "tokens are gathered and merged by " + (f"torch: {reason}" if reason else "Triton kernels")
         return stages
 
@@ -112,3 +124,11 @@ class AscendBackend(Backend):
             raise InputError(f"backend {self.name!r} cannot serve this call: {reason}. Move the model to the card")
         output = fused_attention(query, key, value, scale)
         return super().dense(query, key, value, scale) if output is None else output
+
+
+@functools.cache
+def variant(backend: AscendBackend, **attributes: object) -> AscendBackend:
+    """A copy with other attributes. It is made once, so that what is known of it can be cached."""
+    changed = copy.copy(backend)
+    vars(changed).update(attributes)
+    return changed

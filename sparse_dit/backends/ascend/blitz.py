@@ -7,7 +7,6 @@ query head, and length lists that equal the tensors' lengths. Every call here is
 import functools
 import inspect
 import logging
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -97,27 +96,25 @@ class BlitzBackend(AscendBackend):
         options = {} if self.is_old_build else {"softmax_lse_flag": return_lse, "block_shape": list(block_shape)}
 
         outputs, lses = [], []
-        # It launches on the current card, wherever its tensors are.
-        with torch.get_device_module("npu").device(query.device) if query.device.type == "npu" else nullcontext():
-            for sample in range(len(query)):
-                one = slice(sample, sample + 1)
-                result = operator(
-                    query[one].contiguous(),
-                    repeat_heads(key[one], heads).contiguous(),
-                    repeat_heads(value[one], heads).contiguous(),
-                    sabi=_uint16_sabi(mask[one]),
-                    actual_seq_lengths=[query.shape[2]],
-                    actual_seq_lengths_kv=[key.shape[2]],
-                    num_heads=heads,
-                    num_key_value_heads=heads,
-                    scale_value=scale,
-                    input_layout="BNSD",
-                    sparse_mode=HIGH_PRECISION if query.dtype == torch.float16 else 0,
-                    **options,
-                )
-                output, lse = (result, None) if isinstance(result, Tensor) else result
-                outputs.append(output)
-                lses.append(lse)
+        for sample in range(len(query)):
+            one = slice(sample, sample + 1)
+            result = operator(
+                query[one].contiguous(),
+                repeat_heads(key[one], heads).contiguous(),
+                repeat_heads(value[one], heads).contiguous(),
+                sabi=_uint16_sabi(mask[one]),
+                actual_seq_lengths=[query.shape[2]],
+                actual_seq_lengths_kv=[key.shape[2]],
+                num_heads=heads,
+                num_key_value_heads=heads,
+                scale_value=scale,
+                input_layout="BNSD",
+                sparse_mode=HIGH_PRECISION if query.dtype == torch.float16 else 0,
+                **options,
+            )
+            output, lse = (result, None) if isinstance(result, Tensor) else result
+            outputs.append(output)
+            lses.append(lse)
         return _joined(outputs, tokens), _joined(lses, tokens) if return_lse else None
 
 

@@ -47,6 +47,12 @@ def chip() -> str | None:
     return next((name for name, versions in CHIPS.items() if version in versions), f"SoC version {version}")
 
 
+def vector_cores(device: torch.device) -> int:
+    """The card's, or a 910B2's 48 if torch_npu does not tell."""
+    read = getattr(function("torch_npu", "npu"), "get_device_properties", None)
+    return getattr(read and read(device), "vector_core_num", None) or 48
+
+
 def misplaced(tensor: Tensor) -> str | None:
     """Why the operators must not be given this tensor. Blitz would take a host address for one on the card."""
     if tensor.device.type == "npu" or torch._C._get_privateuse1_backend_name() != "npu":

@@ -6,7 +6,8 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.ascend import dense
+from sparse_dit.backends.ascend import dense, runtime
+from sparse_dit.backends.devices import on_device
 from sparse_dit.core.backend import error_line
 from sparse_dit.core.blocks import count_blocks, stretch
 from sparse_dit.core.budget import Budget
@@ -49,7 +50,8 @@ class TritonMoves(Stages):
     def gather_groups(self, tokens: Tensor, index: Tensor, free: slice) -> Groups:
         from sparse_dit.backends.triton import moves
 
-        return moves.gather_groups(tokens, index, free)
+        with on_device(tokens):
+            return moves.gather_groups(tokens, index, free, _programs(tokens.device))
 
     def merge_and_scatter(
         self,
@@ -63,23 +65,33 @@ class TritonMoves(Stages):
     ) -> None:
         from sparse_dit.backends.triton import moves
 
-        moves.merge_and_scatter(call, order, exact, exact_lse, skipped, skipped_lse, value_range)
+        with on_device(exact):
+            parts = exact, exact_lse, skipped, skipped_lse
+            moves.merge_and_scatter(call, order, *parts, value_range, _programs(exact.device))
 
 
 class TritonAscendStages(TritonMoves, AscendStages):
     pass
 
 
+def _programs(device: torch.device) -> int:
+    """An NPU wants one for each vector core, since every further one is a launch of its own. A GPU wants many."""
+    return runtime.vector_cores(device) if device.type == "npu" else 32_768
+
+
 def has_triton_ascend() -> bool:
-    """It installs under the name `triton`, with a back end of its own."""
+    """It installs under the name `triton`, with a back end of its own. Looking for that imports `triton`."""
     return bool(importlib.util.find_spec("triton") and importlib.util.find_spec("triton.backends.ascend"))
 
 
 @functools.cache
 def why_not_triton(backend: Operator, device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
     """None if the Triton kernels give on this card what the torch form does. Each kind of input is tried once."""
-    if not has_triton_ascend():
-        return "triton-ascend is not installed"
+    try:
+        if not has_triton_ascend():
+            return "triton-ascend is not installed"
+    except Exception as error:  # noqa: BLE001 (a library that cannot load raises all kinds)
+        return f"triton fails to import ({error_line(error)})"
     if head_dim & (head_dim - 1):
         return f"the Triton kernels need a head size that is a power of 2, not {head_dim}"
     expected = _moved(Stages(), backend, device, dtype, head_dim)

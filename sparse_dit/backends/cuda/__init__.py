@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from sparse_dit.backends.triton.device import capability, interpreting
-from sparse_dit.core.backend import Backend
+from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.stages import Stages
 
 HEAD_SIZES = (64, 128)
+INSTALLATION = (
+    "Install torch 2.10 or later, which brings Triton on Linux. On Windows, also `pip install triton-windows`"
+)
 
 
 class TritonBackend(Backend):
@@ -29,10 +32,13 @@ class TritonBackend(Backend):
         return round(max(self.min_tokens, for_launches, 4000 + 15_000 * first_order_share))
 
     def missing(self) -> str | None:
-        if reason := _version_problem():
-            return reason
         if not interpreting() and (not torch.cuda.is_available() or torch.version.hip):
             return "it needs an NVIDIA GPU and a CUDA build of torch"
+        version = _triton_version()
+        if isinstance(version, str):
+            return f"{version}. {INSTALLATION}"
+        if version < (3, 6):
+            return "it needs Triton 3.6 or later, and this is {}.{}. {}".format(*version, INSTALLATION)
         return None
 
     def refusal(
@@ -67,8 +73,16 @@ class TritonBackend(Backend):
     def eight_bit(self, query: Tensor) -> Backend | str:
         if query.dtype == torch.float32:
             return "the 8-bit kernels take bfloat16 or float16, not float32"
-        if not interpreting() and capability(query.device) < (8, 9):
+        if interpreting():
+            return _EIGHT_BIT
+        card = capability(query.device)
+        if card < (8, 9):
             return "the 8-bit kernels need FP8, which came with compute capability 8.9 (Ada)"
+        # On both, INT8 would compile to the older matrix instructions, and bf16 to the newer and faster ones.
+        if card == (10, 3):
+            return "the fast matrix instructions of compute capability 10.3 (B300) have no INT8"
+        if card == (10, 0) and _triton_version() == (3, 6):
+            return "Triton 3.6 has no fast INT8 for compute capability 10.0 (B200): install a newer Triton"
         return _EIGHT_BIT
 
     def stages(self, query: Tensor) -> Stages:
@@ -97,11 +111,10 @@ _EIGHT_BIT = EightBitBackend()
 
 
 @functools.cache
-def _version_problem() -> str | None:
+def _triton_version() -> tuple[int, ...] | str:
+    """The major and minor numbers, or why Triton cannot be imported."""
     try:
-        version = importlib.import_module("triton").__version__
-    except ImportError:
-        return "Triton is not installed; it comes with torch's CUDA builds for Linux, or from `pip install triton`"
-    if tuple(map(int, version.split(".")[:2])) < (3, 6):
-        return f"it needs Triton 3.6 or later (torch 2.10 or later brings it), and this is {version}"
-    return None
+        return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
+    except Exception as error:  # noqa: BLE001 (a library that cannot load raises all kinds)
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
+        return "Triton is not installed" if absent else f"Triton fails to import ({error_line(error)})"

@@ -1,14 +1,19 @@
 """Attention over whole tiles, with no stand-ins: the operator, `pooled`, and dense calls in 8 bits."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
-from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, on_device, suits_hopper
+from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, suits_hopper
+from sparse_dit.backends.devices import on_device
 from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
 from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
 from sparse_dit.backends.triton.windows import gather_values, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
+from sparse_dit.core.memory import head_slices, within_memory
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.core.packing import repeat_heads
 
 
 def attend_masked(
@@ -59,16 +64,24 @@ def attend_listed(
         operands = Operands(query, key, value, query.shape[2], key.shape[2])
         lse = attend_tiles(operands, lists, output, scale, row_size, causal)
         return lse if return_lse else None
-    heads, lses = query.shape[1], []
-    for sample in range(len(query)):
-        operands, key_centre = _in_eight_bits(query[sample], key[sample], value[sample])
-        own = TileLists(*(aligned(table[sample * heads : (sample + 1) * heads]) for table in lists))
-        lse = attend_tiles(operands, own, output[sample, None], scale, row_size, causal)
-        if return_lse:
-            # The logits were made without the keys' centre.
-            centre = key_centre.repeat_interleave(heads // len(key_centre), 0, output_size=heads)
-            lses.append(lse + scale * (query[sample].float() @ centre[..., None])[..., 0])
-    return torch.cat(lses) if return_lse else None
+    heads, heads_per_key = query.shape[1], query.shape[1] // key.shape[1]
+    lses = query.new_empty(query.shape[:3], dtype=torch.float32) if return_lse else None
+
+    def attend_in_eight_bits() -> None:
+        chunks = head_slices(key.shape[1], heads_per_key * max(query.shape[2], key.shape[2]), query.device)
+        for sample, key_heads in itertools.product(range(len(query)), chunks):
+            own = slice(key_heads.start * heads_per_key, key_heads.stop * heads_per_key)
+            queries = query[sample, own]
+            operands, key_centre = _in_eight_bits(queries, key[sample, key_heads], value[sample, key_heads])
+            own_lists = TileLists(*(aligned(table[sample * heads : (sample + 1) * heads][own]) for table in lists))
+            lse = attend_tiles(operands, own_lists, output[sample, None, own], scale, row_size, causal)
+            if lses is not None:
+                # The logits were made without the keys' centre.
+                centre = repeat_heads(key_centre[..., None], len(queries))
+                lses[sample, own] = lse[0] + scale * (queries.float() @ centre)[..., 0]
+
+    within_memory(attend_in_eight_bits, query[0], key[0])
+    return lses
 
 
 def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands, Tensor]:

@@ -1,6 +1,5 @@
 """Launching the attention kernel that suits the device. Tensors are [batch, heads, tokens, head_dim]."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -48,11 +47,6 @@ class StandInTables(NamedTuple):
     schedule: Tensor
     bounds: Tensor
     """For both, see `lists.GroupLists`."""
-
-
-def on_device(tensor: Tensor) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def kernel_inputs(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor, float]:

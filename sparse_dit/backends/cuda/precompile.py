@@ -11,7 +11,7 @@ import triton
 
 from sparse_dit.backends.cuda import clustered
 from sparse_dit.backends.cuda.blocks import attend_masked
-from sparse_dit.backends.cuda.launch import on_device
+from sparse_dit.backends.devices import on_device
 from sparse_dit.backends.reference import ReferenceBackend
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import recording

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda import clustered, launch
 from sparse_dit.backends.cuda.blocks import attend_listed
-from sparse_dit.backends.cuda.launch import on_device
 from sparse_dit.backends.cuda.precompile import precompile
+from sparse_dit.backends.devices import on_device
 from sparse_dit.backends.triton import ordering, scoring, selection, windows
 from sparse_dit.backends.triton.quantise import in_order
 from sparse_dit.core.blocks import count_blocks
@@ -29,6 +29,9 @@ class FusedStages(Stages):
         self.eight_bit = eight_bit
 
     def pooled(self, call: Call) -> Tensor | int:
+        return sum(self._pooled(part) for _, part in call.head_chunks())
+
+    def _pooled(self, call: Call) -> Tensor | int:
         budget, layout = call.budget, call.query_layout
         packed = pack(call.query, layout), pack(call.key, call.key_layout), pack(call.value, call.key_layout)
         query, key, value, scale = launch.kernel_inputs(*packed, call.scale)

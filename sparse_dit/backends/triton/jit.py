@@ -22,7 +22,9 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         recorded = _recorded.get()
-        return self._jitted[grid] if recorded is None else functools.partial(self._record, recorded)
+        launch = self._jitted[grid] if recorded is None else functools.partial(self._record, recorded)
+        # From Triton 3.10 on, a multiply and an add are fused only if the launch asks for that.
+        return lambda *arguments, **named: launch(*arguments, **named, enable_fp_fusion=True)
 
     def _record(self, recorded: Compilations, *arguments: Any, **named: Any) -> None:
         def compile_and_load() -> None:

@@ -1,7 +1,7 @@
 """The two passes of an unfused call that only move memory, as kernels that triton-ascend also compiles.
 
 They are `Stages.gather_groups` and `Stages.merge_and_scatter`. An Ascend core has 192 KiB on chip and copies whole rows
-best, so both go token by token, and a few programs share all the work.
+best, so both go token by token, and so many `programs` share all the work.
 """
 
 import torch
@@ -13,9 +13,6 @@ from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Groups, ValueRange
 from sparse_dit.core.ordering.order import Order
-
-MOST_PROGRAMS = 32_768
-"""An Ascend grid holds at most 65,535."""
 
 
 @kernel
@@ -83,11 +80,11 @@ def _merge_and_scatter(
             tl.store(place, merged.to(output_ptr.dtype.element_ty))
 
 
-def gather_groups(tokens: Tensor, index: Tensor, free: slice) -> Groups:
+def gather_groups(tokens: Tensor, index: Tensor, free: slice, programs: int) -> Groups:
     tokens, (heads, count) = tokens if tokens.stride(2) == 1 else tokens.contiguous(), index.shape
     ordered = tokens.new_empty(heads, count, tokens.shape[2])
     mean = tokens.new_empty(heads, (free.stop - free.start) // GROUP_SIZE, tokens.shape[2])
-    _gather_groups[_grid(heads, count)](
+    _gather_groups[_grid(heads, count, programs)](
         tokens_ptr=tokens,
         head_stride=tokens.stride(0),
         token_stride=tokens.stride(1),
@@ -113,9 +110,10 @@ def merge_and_scatter(
     skipped: Tensor,
     skipped_lse: Tensor,
     value_range: ValueRange,
+    programs: int,
 ) -> None:
     index, output = order.query[:, call.budget.free_queries], call.output[:, call.query_layout.video_start :]
-    _merge_and_scatter[_grid(*index.shape)](
+    _merge_and_scatter[_grid(len(index), index.shape[1], programs)](
         exact_ptr=exact.contiguous(),
         skipped_ptr=skipped.contiguous(),
         share_ptr=torch.sigmoid(skipped_lse - exact_lse).contiguous(),
@@ -134,5 +132,5 @@ def merge_and_scatter(
     )
 
 
-def _grid(heads: int, count: int) -> tuple[int]:
-    return (min(heads * count_blocks(count, GROUP_SIZE), MOST_PROGRAMS),)
+def _grid(heads: int, count: int, programs: int) -> tuple[int]:
+    return (min(heads * count_blocks(count, GROUP_SIZE), programs),)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparse_dit.backends.hadamard import hadamard
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import TILE, as_fp8, precision, token_offsets, vector_strides
 from sparse_dit.backends.triton.windows import Moments
@@ -176,7 +177,7 @@ def to_int8(
     step = max(64, window)
     _to_int8[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
         *_source(tokens, index),
-        turn_ptr=_turn(tokens.shape[2], tokens.dtype, tokens.device),
+        turn_ptr=hadamard(tokens.shape[2], tokens.dtype, tokens.device),
         centre_ptr=centres.key,
         centred_tiles=centred_tiles,
         target_ptr=target,
@@ -220,12 +221,3 @@ def in_order(heads: int, tokens: int, device: torch.device) -> Tensor:
 
 def _source(tokens: Tensor, index: Tensor) -> tuple[Tensor | int, ...]:
     return tokens, *vector_strides(tokens), index, index.stride(0), index.shape[1]
-
-
-@functools.cache
-def _turn(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A Hadamard matrix whose rows have scrambled signs, so that no simple pattern lands in a single channel."""
-    signs = [
-        [(-1) ** ((row & column).bit_count() + (row * row * 157 >> 6)) for column in range(size)] for row in range(size)
-    ]
-    return torch.tensor(signs, dtype=dtype, device="cpu").to(device, non_blocking=True)

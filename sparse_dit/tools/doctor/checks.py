@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,11 @@ from sparse_dit import backends
 from sparse_dit.api.attention import SparseAttention
 from sparse_dit.backends import verification
 from sparse_dit.backends.ascend import runtime
-from sparse_dit.config import METHODS
+from sparse_dit.config import METHODS, SparseConfig
 from sparse_dit.core.backend import Backend, error_line
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.runtime.route import resolve
 from sparse_dit.tools.kernels.runs import BRANCHES, run_layer
 from sparse_dit.tools.loading.devices import default_dtype
 from sparse_dit.tools.measuring.dense import fastest_dense
@@ -116,11 +117,12 @@ class _Bench:
 
     def auto_choice(self) -> dict[str, Any]:
         try:
-            backend, notes = backends.choose("auto", self._example(self._dtypes[0]), self.workload.block_shape)
+            route = resolve(self._example(self._dtypes[0]), SparseConfig(block_shape=self.workload.block_shape))
         except RuntimeError as error:
             # After a kernel's fault the card refuses all work, and the findings so far are still worth having.
             return {"backend": None, "notes": [error_line(error)]}
-        return {"backend": backend.name, "notes": list(notes)}
+        dense = [f"attention runs dense, because {route.dense_reason}"] if route.dense_reason else []
+        return {"backend": route.backend.name, "notes": [*route.notes, *dense]}
 
     def examine(self, name: str) -> Finding:
         backend, workload = backends.load(name), self.workload
@@ -157,27 +159,27 @@ class _Bench:
             return problem
         has_lse = backend.has_lse and verdict.lse_problem is None
         if verdict.lse_problem:
-            # `auto` still uses it for `pooled`, but a result that is wrong is a fault all the same.
+            # It still serves `pooled`, but a result that is wrong is a fault all the same.
             if verdict.lse_error is not None:
                 return verdict.lse_problem
-            finding.reason = f"{verdict.lse_problem}, so the method is pooled"
+            finding.reason = f"{verdict.lse_problem}, so it serves only pooled"
         elif not has_lse:
-            finding.reason = "it returns no log-sum-exp, so the method is pooled"
+            finding.reason = "it returns no log-sum-exp, so it serves only pooled"
         if has_lse and (problem := verification.verify_stand_ins(backend, trial)):
-            return problem
+            return f"{problem}. Leave backend at auto, which then computes them in plain torch"
 
         if dtype not in self._inputs:
             self._inputs[dtype] = [x.to(workload.device, dtype) for x in _segmented_inputs(workload)]
         query, key, value = self._inputs[dtype]
-        mask = verification.random_mask(query, key, block_shape, SPARSITY)
-        width, scale = int(mask[0, 0, 0].sum()), workload.head_dim**-0.5
-        attend = partial(backend.attend, query, key, value, mask.to(query.device), block_shape, scale, width=width)
+        attend = self._kernel(backend, dtype, block_shape)
         finding.latency_ms["dense"], finding.dense_kernel = self._dense_time(dtype)
         if backend.name == "reference":
             # It skips no work, and is there only to be compared with.
             finding.latency_ms["kernel"] = measure(attend, query.device, warmup=0, repeats=1).median_s * 1000
             return None
         finding.latency_ms["kernel"] = self._time_ms(attend)
+        if problem := self._check_eight_bits(backend, trial, finding):
+            return f"in 8 bits, {problem}"
 
         layout, inputs = Layout(workload.tokens), (query, key, value)
         for method in METHODS if has_lse else ("pooled",):
@@ -192,6 +194,28 @@ class _Bench:
             run_s = measure(run, workload.device, warmup=0, repeats=1).median_s
             finding.latency_ms[method] = 1000 * run_s / (BRANCHES * len(steps))
         return None
+
+    def _check_eight_bits(self, backend: Backend, trial: verification.Trial, finding: Finding) -> str | None:
+        """What is wrong with the back end's 8-bit form, if it has one here. Otherwise its time joins the finding."""
+        example, block_shape = self._example(trial.dtype), self.workload.block_shape
+        form = backend.eight_bit(example)
+        if isinstance(form, str) or form.refusal(example, block_shape):
+            return None
+        trial = replace(trial, block_shape=block_shape or form.block_shape)
+        verdict = verification.verify(form, trial)
+        if problem := verdict.problem or verdict.lse_problem:
+            return problem
+        speedup = finding.latency_ms["dense"] / self._time_ms(self._kernel(form, trial.dtype, trial.block_shape))
+        passed = f"8 bits pass, with an output error of {verdict.output_error:.1e} and a kernel at {speedup:.2f}x"
+        finding.reason = "; ".join(filter(None, (finding.reason, passed)))
+        return None
+
+    def _kernel(self, backend: Backend, dtype: torch.dtype, block_shape: BlockShape) -> Callable[[], object]:
+        """Attention over random blocks."""
+        query, key, value = self._inputs[dtype]
+        mask = verification.random_mask(query, key, block_shape, SPARSITY)
+        width, scale = int(mask[0, 0, 0].sum()), self.workload.head_dim**-0.5
+        return partial(backend.attend, query, key, value, mask.to(query.device), block_shape, scale, width=width)
 
     def _dense_time(self, dtype: torch.dtype) -> tuple[float, str]:
         if dtype not in self._dense:
