@@ -24,8 +24,8 @@ BACKENDS = ("auto", "reference", "torch", "triton", "npu", "blitz", "mindie")
 METHODS = ("clustered", "pooled")
 BUDGETS = ("layer", "row")
 PRECISIONS = ("native", "8bit")
-FORMAT_VERSION = 2
-_ADDED_IN = {"budget": 2, "early_sparsity": 2, "precision": 2}
+FORMAT_VERSION = 3
+_ADDED_IN = {"budget": 2, "early_sparsity": 2, "precision": 2, "skip_steps": 3, "min_computed_steps": 3}
 """The format that each setting came with, if not the first. At its default it does what earlier releases did."""
 
 _NAMED_CONFIGS = Path(__file__).with_name("configs")
@@ -64,6 +64,24 @@ def _parse_steps(key: str, value: Any) -> int | str:
     if number < 0 or number != number.to_integral_value() or parsing.is_percentage(value):
         raise InputError(f"{key} must be {expected}, got {parsing.shown(value)}")
     return int(number)
+
+
+def _parse_skipped_steps(key: str, value: Any) -> int | str | tuple[int, ...]:
+    """A count, a share below 100%, or the steps listed."""
+    is_list = isinstance(value, str) and re.search(r"\d[-,;\s\N{EN DASH}]+\d|[\[(]", value)
+    if is_list and re.fullmatch(r"0,\d+", value.strip()):
+        raise InputError(f"{key}: step 0 is never skipped; for a share, write {value.strip().replace(',', '.')}")
+    if is_list or isinstance(value, (list, tuple, set, frozenset, range)):
+        try:
+            return parsing.parse_layers(key, [value] if is_list else value)
+        except InputError:
+            raise InputError(
+                f"{key} must be a count of steps, a share such as 50%, or a list such as 12,14-16,-2 whose ranges "
+                f"rise; got {parsing.shown(value)}"
+            ) from None
+    if (steps := _parse_steps(key, value)) == "100%":
+        raise InputError(f"{key} must be below 100%: a forecast needs computed steps to go on")
+    return steps
 
 
 def _step_count(steps: int | str, total: int) -> int:
@@ -141,6 +159,12 @@ class SparseConfig:
     precision: str = _setting(
         "native", _parse_precision, "native, or 8bit for INT8 logits and FP8 values in sparse and dense calls alike"
     )
+    skip_steps: int | str | tuple[int, ...] = _setting(
+        0, _parse_skipped_steps, "steps that are forecast, not computed: a count, a share, or a list such as 12,14-16"
+    )
+    min_computed_steps: int = _setting(
+        6, parsing.parse_count, "a count or a share of skip_steps leaves at least so many steps computed"
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -161,9 +185,7 @@ class SparseConfig:
         settings = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         if self.block_shape is not None:
             settings["block_shape"] = "{}x{}".format(*self.block_shape)
-        if isinstance(self.dense_layers, tuple):
-            settings["dense_layers"] = list(self.dense_layers)
-        return settings
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
 
     def to_document(self) -> dict[str, Any]:
         """Every setting under the format's version, as files and pickles hold them. `from_dict` reads it."""
@@ -208,6 +230,10 @@ class SparseConfig:
     def sparse_steps(self, total: int) -> range:
         """The steps of a run of `total` that are not left dense."""
         return range(_step_count(self.dense_steps, total), total - _step_count(self.dense_last_steps, total))
+
+    def steps_to_skip(self, total: int) -> int:
+        """How many of a run's `total` steps `skip_steps` asks for, whether or not the run can spare them."""
+        return len(self.skip_steps) if isinstance(self.skip_steps, tuple) else _step_count(self.skip_steps, total)
 
     def is_dense_layer(self, layer: int, layer_count: int) -> bool:
         """Whether block `layer`, counted from 0, of a transformer with `layer_count` blocks is left dense."""
@@ -255,8 +281,8 @@ def layer_configs(sources: Iterable[ConfigSource]) -> SparseConfig:
 
 
 def config_names() -> list[str]:
-    """The configs that ship with the package: `default`, `fast` and `turbo`, then those for particular models."""
-    general = ["default", "fast", "turbo"]
+    """The configs that ship with the package: the six for any model, then those for particular models."""
+    general = ["default", "fast", "turbo", "faithful", "balanced", "draft"]
     return general + sorted({*_SAME_AS_WAN, *(path.stem for path in _NAMED_CONFIGS.glob("*.yaml"))} - set(general))
 
 

@@ -15,6 +15,7 @@ _HOMES = {
     "Stats": "runtime.stats",
     "before_pass": "hosts.diffusers.hooks",
     "after_pass": "hosts.diffusers.hooks",
+    "forward_unless_skipped": "hosts.diffusers.hooks",
     "restore_settings": "hosts.diffusers.restoring",
     "restore_attachment": "hosts.diffusers.restoring",
     "restore_progress_bar": "hosts.diffusers.restoring",

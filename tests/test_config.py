@@ -27,7 +27,7 @@ def load(tmp_path):
 
 
 def test_defaults():
-    defaults = [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto", "layer", 0, "native"]
+    defaults = [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto", "layer", 0, "native", 0, 6]
     assert list(SparseConfig().to_dict().values()) == defaults
 
 
@@ -125,7 +125,7 @@ def test_a_file_of_comments_gives_the_defaults(load):
         ("sparsity: 0.5\n  method: pooled", "line 2"),
         ("sparsity: 0.5\n---\nsparsity: 0.6", "2 YAML documents"),
         ("generation:\n  seed: 1\n  sparsity: 0.5", "sparsity has no effect under generation"),
-        ("format_version: 3\nnew_setting: 1", "upgrade sparse-dit"),
+        ("format_version: 4\nnew_setting: 1", "upgrade sparse-dit"),
         ("sparsity: !!python/object/apply:os.getcwd []", "could not determine a constructor"),
         pytest.param("sparsity: " + "[" * 600, "write one `key: value` on each line", id="deep"),
         pytest.param("#" * (2**20 + 1), "larger than the limit", id="large"),
@@ -196,7 +196,7 @@ def test_any_value_is_either_kept_stably_or_refused_by_name(key, value):
 def test_round_trips(tmp_path_factory, config):
     path = tmp_path_factory.mktemp("config") / "new" / "saved.yaml"
     config.to_yaml(path, generation={"prompt": "a: 'b'\n# c", "seed": 3})
-    assert path.read_text().startswith("format_version: 2\n")
+    assert path.read_text().startswith("format_version: 3\n")
     assert SparseConfig.from_yaml(path) == config
     assert SparseConfig.from_dict(json.loads(json.dumps(config.to_dict()))) == config
 

@@ -18,8 +18,8 @@ def test_default_is_what_no_config_gives():
     assert make_config("default") == make_config(None) == SparseConfig()
 
 
-def test_default_fast_and_turbo_replace_one_another_and_keep_a_models_steps():
-    general = ["default", "fast", "turbo"]
+def test_the_general_configs_replace_one_another_and_keep_a_models_steps():
+    general = ["default", "fast", "turbo", "faithful", "balanced", "draft"]
     for first in general:
         assert [layer_configs([first, then]) for then in general] == [make_config(then) for then in general]
     assert layer_configs(["wan22", "fast"]) == make_config("fast", dense_steps="27.5%")
@@ -67,7 +67,7 @@ def test_a_saved_file_gives_its_generation_record():
     [
         ("fats", "there is no file 'fats', and no config of that name; did you mean fast?"),
         ("elsewhere/wan.yaml", "did you mean wan?"),
-        ("zzz", "the names are default, fast, turbo, cogvideox"),
+        ("zzz", "the names are default, fast, turbo, faithful, balanced, draft, cogvideox"),
         (Path("fast"), "there is no file 'fast'"),
     ],
 )

@@ -78,9 +78,8 @@ def checked_place(given: Arguments, config: SparseConfig) -> Place:
         if layer >= whole_number("layer_count", given.layer_count):
             raise ValueError(f"layer is {layer} and layer_count is {given.layer_count}: count the layers from 0")
         config.check_dense_layers(given.layer_count)
-    for argument, name in (("module", given.module), ("transformer", given.transformer)):
-        if not _is_name(name):
-            raise ValueError(f"{argument} is {name!r}: name it by a number, a string or a tuple of them")
+    check_name("module", given.module)
+    check_name("transformer", given.transformer)
     if given.dense is not None and not callable(given.dense):
         raise TypeError(f"dense is {given.dense!r}: pass a function of (query, key, value)")
     return Place(layer, given.module, given.layer_count)
@@ -96,6 +95,11 @@ def checked_names(samples: Sequence[Hashable] | None, batch: int) -> tuple[Hasha
     if not all(map(_is_name, names)):
         raise ValueError(f"samples is {samples!r}: name each sample by a number, a string or a tuple of them")
     return tuple(names)
+
+
+def check_name(argument: str, name: object) -> None:
+    if not _is_name(name):
+        raise ValueError(f"{argument} is {name!r}: name it by a number, a string or a tuple of them")
 
 
 def _is_name(name: object) -> bool:

@@ -1,21 +1,25 @@
 """`SparseAttention`: sparse attention over a whole run, for any host."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparse_dit import backends
 from sparse_dit.api import tracing
-from sparse_dit.api.arguments import Arguments, Dense, Lengths, heads_first
+from sparse_dit.api.arguments import Arguments, Dense, Lengths, check_name, heads_first
 from sparse_dit.api.calls import attend_in_run, attend_with_gradients
 from sparse_dit.config import ConfigSource, SparseConfig, make_config
 from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime import compiled, reasons
-from sparse_dit.runtime.requests import Requests, checked_step
+from sparse_dit.runtime.forecaster import Branch
+from sparse_dit.runtime.requests import Requests
 from sparse_dit.runtime.stats import Stats
+from sparse_dit.runtime.steps import Sigmas, checked_step
+
+_Output = TypeVar("_Output")
 
 
 @pickled_by_name
@@ -51,9 +55,26 @@ class SparseAttention:
         with self._requests.block():
             yield self
 
-    def set_step(self, index: int, total: int) -> None:
-        """Say which of `total` steps comes next. Outside `run`, going back to the first step starts a new run."""
-        self._requests.set_step(*checked_step(index, total))
+    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None) -> None:
+        """Say which of `total` steps comes next. Outside `run`, going back to the first step starts a new run.
+
+        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by.
+        """
+        self._requests.set_step(checked_step(index, total, sigmas))
+
+    def forecast(self, compute: Callable[[], _Output], branch: Hashable = 0) -> _Output:
+        """The velocity to use in this step: what `compute()` returns, or on a skipped step a forecast of that.
+
+        It may be a tensor, or a tuple or list of them. Each pass of a step needs a `branch` name of its own, which
+        tells apart guidance branches, windows and transformers.
+        """
+        check_name("branch", branch)
+        run = self._requests.current()
+        if (output := run.forecast(Branch(branch))) is not None:
+            return output
+        with run.own_pass():
+            output = compute()
+        return run.record(Branch(branch), output)
 
     def stats(self) -> Stats:
         """What the latest run did, or the current one has done so far. Waits for the device."""

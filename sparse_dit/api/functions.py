@@ -18,7 +18,7 @@ from sparse_dit.runtime import reasons
 from sparse_dit.runtime.route import skips_blocks
 from sparse_dit.runtime.run import Run
 
-RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers", "early_sparsity")
+RUN_SETTINGS = ("dense_steps", "dense_last_steps", "dense_layers", "early_sparsity", "skip_steps", "min_computed_steps")
 FRAME_SETTINGS = ("sink_frames", "recent_frames", "dense_frame_rows")
 
 

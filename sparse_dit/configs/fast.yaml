@@ -3,3 +3,5 @@ sparsity: 0.85
 sink_frames: 0
 early_sparsity: 0
 precision: 8bit
+skip_steps: 0
+min_computed_steps: 6

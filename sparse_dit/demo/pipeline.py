@@ -59,6 +59,8 @@ class DemoPipeline(DiffusionPipeline):
     """Text to video over a small vocabulary. It is called as `WanPipeline` is."""
 
     model_cpu_offload_seq = "transformer"
+    prediction_type = "sample"
+    """As diffusers' schedulers say it: the transformer gives the clean clip. Skipping steps needs to know."""
     transformer: Any
     scheduler: Any
 

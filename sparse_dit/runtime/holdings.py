@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
+from sparse_dit.runtime.forecaster import Forecaster
 from sparse_dit.runtime.orders import OrderCache
 from sparse_dit.runtime.samples import Moment, Rows, Samples, Track
 from sparse_dit.runtime.schedule import Schedule
@@ -14,7 +15,7 @@ class Holdings:
     """Loops that only call `set_step` hand theirs on, since an earlier request may be paused rather than over."""
 
     def __init__(self) -> None:
-        self.samples, self.orders = Samples(), OrderCache()
+        self.samples, self.orders, self.forecaster = Samples(), OrderCache(), Forecaster()
         self.turn = 0
         """How many times the step has changed."""
 
@@ -40,10 +41,16 @@ class Holdings:
         self.orders.drop(lambda key, entry: abs(last_seen[key.sample].step - entry.used_at) > interval)
 
     def forget(self, unwanted: Callable[[Track], bool]) -> None:
-        """Drop some tracks, and the orders of the samples that have none left."""
+        """Drop some tracks, with their past outputs, and the orders of the samples that have none left."""
         self.samples.tracks = [track for track in self.samples.tracks if not unwanted(track)]
         known = {track.sample for track in self.samples.tracks}
         self.orders.drop(lambda key, _: key.sample not in known)
+        followed = {track.number for track in self.samples.tracks}
+        self.forecaster.drop(lambda branch: not followed.issuperset(branch.tracks))
+
+    def forget_named_branches(self) -> None:
+        """Drop the past outputs that only their names, and no track, tie to a request."""
+        self.forecaster.drop(lambda branch: not branch.tracks)
 
     def forget_if_complete(self, seen: list[Track]) -> None:
         """After a pass of the last step: drop each of its samples whose every branch of the step before has come."""
@@ -65,3 +72,4 @@ class Holdings:
 
     def clear(self) -> None:
         self.forget(lambda _: True)
+        self.forget_named_branches()

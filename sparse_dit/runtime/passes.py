@@ -1,8 +1,9 @@
 """One call of a transformer, and the one place that decides whether an attention call in it is dense or sparse."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +17,14 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.error import Series, error_norms
+from sparse_dit.runtime.forecaster import Branch
 from sparse_dit.runtime.orders import Key, spans_of
 from sparse_dit.runtime.route import Route, skips_blocks
-from sparse_dit.runtime.run import Run
+from sparse_dit.runtime.run import TWICE_A_STEP, Run
 from sparse_dit.runtime.samples import Rows, Track
+
+LEAST_NOISE = 0.02
+"""Latents that drift this much further in the first step than a flow would take them have been given fresh noise."""
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor | None]
 """Takes query, key, value and mask as SDPA does. None leaves the call to the host's own kernel."""
@@ -85,6 +90,27 @@ class Pass:
         if not failed and self._rows is not None:
             self._samples()
         self.run.end_pass(self._tracks, failed)
+
+    def forecast(self) -> Any:
+        """The pass's output, if its step is skipped. None if it is to be computed, and then given to `record`."""
+        run = self.run
+        if run.schedule.skipped:
+            tracks, levels = self._identified(), run.schedule.noise_levels
+            if any(track.repeats for track in tracks):
+                run.compute_every_step(TWICE_A_STEP)
+            # A flow moves its latents about as far as its noise level falls. Later steps may change them more.
+            elif run.index == 1 and any(
+                LEAST_NOISE + 4 * (levels[0] - levels[1]) ** 2 < track.drift < math.inf for track in tracks
+            ):
+                run.compute_every_step("the sampler adds noise in each step, which a forecast cannot follow")
+        output = run.forecast(self._branch())
+        if output is None:
+            run.count_pass()
+        return output
+
+    def record(self, output: Any) -> Any:
+        """What to use for the `output` of the computed pass: itself, unless skipped steps have left a debt."""
+        return self.run.record(self._branch(), output)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, place: Place, details: Details) -> Tensor | None:
         """The output of a call on [batch, heads, tokens, head_dim], or None to leave it to the host's own kernel."""
@@ -222,11 +248,17 @@ class Pass:
         if route.method == "clustered" and self._rows is None and self.run.schedule.sparse_steps:
             self._rows = self.describe()
 
+    def _branch(self) -> Branch:
+        return Branch(self.transformer, tuple(track.number for track in self._tracks or ()))
+
     def _samples(self) -> list[int]:
+        return [track.sample for track in self._identified()]
+
+    def _identified(self) -> list[Track]:
         if self._tracks is None:
             self._rows = self._rows or self.describe()
             self._tracks = self.run.holdings.identify(self._rows, self.run.moment)
-        return [track.sample for track in self._tracks]
+        return self._tracks
 
 
 class _SparseCall(NamedTuple):

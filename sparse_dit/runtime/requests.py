@@ -1,6 +1,5 @@
 """Gives each request its own `Run`, however many share one object."""
 
-import numbers
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from sparse_dit.runtime.holdings import Holdings
 from sparse_dit.runtime.run import Run, Warner
 from sparse_dit.runtime.scopes import Scope, find_caller, innermost
 from sparse_dit.runtime.stats import Stats, Tally
+from sparse_dit.runtime.steps import NamedStep
 
 
 class Block(Scope):
@@ -59,22 +59,22 @@ class Requests:
                 recent.stepped = recent.bare if recent.stepped is block.run else recent.stepped
             self.report(block.run).close()
 
-    def set_step(self, index: int, total: int, restart: bool = False) -> None:
+    def set_step(self, step: NamedStep, restart: bool = False) -> None:
         """Name the step of the enclosing block, or else of the bare loop, which `restart` starts anew."""
         if block := innermost(self.blocks) or self._block_left_open():
-            self._step(block.run, index, total)
+            self._step(block.run, step)
         else:
-            self.step_bare_loop(index, total, restart)
+            self.step_bare_loop(step, restart)
 
-    def step_bare_loop(self, index: int, total: int, restart: bool) -> Run:
+    def step_bare_loop(self, step: NamedStep, restart: bool) -> Run:
         run = self._own.bare
-        if run is None or restart or _starts_anew(run, index, total):
+        if run is None or restart or _starts_anew(run, step):
             if run is not None:
                 run.conclude()
             run = self._own.bare = self._anywhere.bare = Run(
                 self.config, self.warn, run.holdings if run else Holdings()
             )
-        return self._step(run, index, total)
+        return self._step(run, step)
 
     def current(self) -> Run:
         """The run that a call made now belongs to."""
@@ -111,8 +111,8 @@ class Requests:
         own = (block for block in reversed(self.blocks) if not self._by_thread or block.thread == threading.get_ident())
         return next((block for block in own if block.caller and not block.caller.can_pause), None)
 
-    def _step(self, run: Run, index: int, total: int) -> Run:
-        run.step(index, total)
+    def _step(self, run: Run, step: NamedStep) -> Run:
+        run.step(step)
         self._own.stepped = self._anywhere.stepped = run
         return self.report(run)
 
@@ -123,19 +123,10 @@ class Requests:
         return run
 
 
-def _starts_anew(run: Run, index: int, total: int) -> bool:
+def _starts_anew(run: Run, step: NamedStep) -> bool:
     """A guess, which only splits the stats: what is held serves a pass only if its values continue the same clip."""
+    index, total = step[:2]
     if total != run.total or total == 1:
         return True
     has_ended = run.ended_at is not None and not run.has_gone_back
     return index < run.index and (index <= run.first_index or has_ended)
-
-
-def checked_step(index: int, total: int) -> tuple[int, int]:
-    whole = all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in (index, total))
-    if not whole or not 0 <= index < total:
-        raise ValueError(
-            f"set_step({index!r}, {total!r}): pass the step's number, counted from 0, and the number of steps, "
-            "as integers with 0 <= index < total"
-        )
-    return int(index), int(total)

@@ -2,21 +2,31 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.runtime import reasons
+from sparse_dit.runtime.forecaster import Branch, why_not_forecast
 from sparse_dit.runtime.holdings import Holdings
 from sparse_dit.runtime.route import Route, resolve
 from sparse_dit.runtime.samples import Moment, Track
 from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.runtime.stats import Stats, Tally
+from sparse_dit.runtime.steps import NamedStep
 
 FAR_BELOW = 0.5
 """A run that achieves less than this share of the sparsity asked for gets a warning."""
+
+NOTHING_FORECAST = (
+    "skip_steps is set, but no pass was forecast. A branch must make one pass in every step, with one shape and one "
+    "prompt; with SparseAttention, it must go through forecast()"
+)
+TWICE_A_STEP = "a guidance branch is evaluated more than once in a step, as second-order samplers do"
 
 _TICKS = itertools.count()
 
@@ -61,7 +71,7 @@ class Run:
         self._passes = self._passes_before = 0
         self._layers_seen: dict[Hashable, int] = {}
         self._layer_counts: dict[Hashable, int] = {}
-        self._explained = False
+        self._explained = self._in_own_pass = False
 
     @property
     def total(self) -> int | None:
@@ -71,17 +81,24 @@ class Run:
     def moment(self) -> Moment:
         return Moment(self.started_at, self.index, self.total, self.holdings.turn, self.is_declared)
 
-    def step(self, index: int, total: int) -> None:
+    def step(self, named: NamedStep) -> None:
         """Say which step the next passes belong to. Naming the current step again changes nothing."""
-        if (index, total) == (self.index, self.total):
+        index, total, sigmas, handover = named
+        if not self.config.skip_steps or (sigmas is None and total == self.total):
+            sigmas = self.schedule.sigmas
+        is_same_schedule = (total, sigmas, handover) == (self.total, self.schedule.sigmas, self.schedule.handover)
+        if is_same_schedule and index == self.index:
             return
         self._end_open_pass()
-        if total == self.total:
-            self.has_gone_back |= index < self.index
-        else:
+        if total == self.total and index < self.index:
+            self.has_gone_back = True
             if self.is_declared:
-                self.holdings.clear()
-            self.schedule, self.first_index, self._routes = Schedule(self.config, total), index, {}
+                self.compute_every_step("the sampler goes back to earlier steps")
+        if not is_same_schedule:
+            self._reschedule(Schedule(self.config, total, sigmas, handover, self.schedule.may_skip), index)
+        # Only a loop that has named every step from the first is known to be one request.
+        if not self.is_declared and index not in (0, self.index + 1):
+            self.holdings.forget_named_branches()
         self.index, self.ended_at = index, None
         self._passes, self._passes_before = 0, self._passes or self._passes_before
         self._layer_counts |= self._layers_seen
@@ -94,7 +111,7 @@ class Run:
         """A long video's next chunk starts, with a schedule of its own and nothing held. The stats go on."""
         self._end_open_pass()
         self.holdings.clear()
-        self.schedule = Schedule(self.config, None)
+        self.schedule = Schedule(self.config, None, may_skip=self.schedule.may_skip)
 
     def close(self) -> None:
         """Free what is held, and warn if the run skipped much less than the settings ask for."""
@@ -107,24 +124,67 @@ class Run:
         """Give the warnings of a run's end, and free nothing."""
         self._end_open_pass()
         self.ended_at = next(_TICKS) if self.ended_at is None else self.ended_at
+        passed = [step for step in self.schedule.skipped if self.first_index + 2 <= step < self.index]
+        if passed and not self.tally.forecast_passes:
+            self._tell(NOTHING_FORECAST)
         if not self._explained and (shortfall := self._shortfall()):
             self.explain(shortfall)
 
     def stats(self) -> Stats:
         return self.tally.summary(self.config.sparsity)
 
+    def forecast(self, branch: Branch) -> Any:
+        """The output of a pass that is skipped. None if it is to be computed, and then given to `record`."""
+        forecaster = self.holdings.forecaster
+        if self.config.skip_steps and self.total is None:
+            self.warn("no step is skipped, because the step is unknown. Call set_step(index, total) before each step.")
+        elif forecaster.has_seen(branch, self.index):
+            self.compute_every_step(TWICE_A_STEP)
+        output = forecaster.forecast(branch, self.index, self.schedule) if self.index in self.schedule.skipped else None
+        self.tally.forecast_passes += output is not None
+        return output
+
+    def record(self, branch: Branch, output: Any) -> Any:
+        """What to use for the `output` of a computed pass: itself, unless skipped steps have left a debt."""
+        if self.schedule.skipped and (reason := why_not_forecast(output)):
+            self.compute_every_step(reason)
+        if not self.schedule.skipped:
+            return output
+        return self.holdings.forecaster.record(branch, self.index, self.schedule, output)
+
+    @contextmanager
+    def own_pass(self) -> Iterator[None]:
+        """Marks one computed pass, for a host whose attention calls otherwise say nothing of passes."""
+        self._end_open_pass()
+        self.count_pass()
+        self._in_own_pass = True
+        try:
+            yield
+        finally:
+            self._in_own_pass = False
+        self._end_open_pass()
+
+    def count_pass(self) -> None:
+        self.tally.computed_passes += not self._in_own_pass
+
+    def compute_every_step(self, reason: str) -> None:
+        """Give up skipping for the rest of the run, and say why."""
+        if self.config.skip_steps and self.schedule.may_skip:
+            self.schedule = replace(self.schedule, may_skip=False)
+            self.holdings.forecaster.drop(lambda _: self.is_declared)
+            self._tell(f"every step is computed, because {reason}")
+
     def route(self, query: Tensor, tokens: int) -> Route:
         """For `tokens` keys. `query` is [batch, heads, any, head_dim], in the dtype that attention will run in."""
         kind = query.device, query.dtype, query.shape[1], query.shape[3], tokens
         if kind not in self._routes:
             example = query.new_empty(()).expand(*query.shape[:2], tokens, query.shape[3])
-            route = self._routes[kind] = resolve(example, self.config, len(self.schedule.sparse_steps))
+            route = self._routes[kind] = resolve(example, self.config, len(self.schedule.computed_sparse_steps))
             if self.tally.step_timer.device is None and self.total is not None:
                 self.tally.step_timer.device = query.device
                 self.tally.mark_step()
             if route.precision_note:
-                self.warn(route.precision_note)
-                self.tally.add_note(route.precision_note)
+                self._tell(route.precision_note)
         return self._routes[kind]
 
     def count_layers(self, transformer: Hashable, layer: int) -> int | None:
@@ -162,6 +222,29 @@ class Run:
             self.holdings.forget_if_complete(tracks or [])
             if 0 < self._passes_before <= self._passes:
                 self.conclude()
+
+    def _reschedule(self, schedule: Schedule, index: int) -> None:
+        if schedule.total != self.total:
+            self.first_index = index
+            if self.is_declared:
+                self.holdings.clear()
+        self.holdings.forget_named_branches()
+        self.schedule, self._routes = schedule, {}
+        asked, skipped = self.config.steps_to_skip(schedule.total or 0), len(schedule.skipped)
+        if schedule.may_skip and skipped < asked:
+            why = f"min_computed_steps is {self.config.min_computed_steps}, and " * (
+                not isinstance(self.config.skip_steps, tuple)
+            )
+            message = (
+                f"{skipped} of {schedule.total} steps are skipped, not {asked}: {why}the first two and the last run"
+            )
+            self.tally.add_note(message)
+            if not skipped:
+                self.warn(f"the run is too short to gain by skip_steps. {message}")
+
+    def _tell(self, message: str) -> None:
+        self.tally.add_note(message)
+        self.warn(message)
 
     def _end_open_pass(self) -> None:
         if self.unmarked is not None:

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from sparse_dit.runtime.sketch import Sketch
 
+SECOND_EVALUATION = 0.05
+"""Latents that one step has moved lie nearer than this, and other windows of a video further."""
 MOST_STEPS_BACK = 2
 """How far a sampler that looks ahead may fall back, in a loop that nobody has declared to be one run."""
 
@@ -58,12 +60,18 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Track:
+    number: int
+    """It stays while the track goes on with one prompt."""
     sample: int
     rows: Rows
     row: int
     seen: Moment
     previous_step: int | None = None
     """The step that it was seen in before that."""
+    drift: float = math.inf
+    """How far its values have moved since; infinite for a new track or a new prompt."""
+    repeats: bool = False
+    """Whether an earlier pass of the step had its prompt, and values near its own but not equal to them."""
 
 
 class Samples:
@@ -91,7 +99,11 @@ class Samples:
             sample = track.sample
         else:
             sample = next(self._numbers)
-        found = Track(sample, rows, row, now, None if track is None else track.seen.step)
+        drift = math.inf if track is None else _distance(track, rows, row)
+        number = next(self._numbers) if track is None or drift == math.inf else track.number
+        earlier = [] if twin else [each for each in in_this_step if each.rows is not rows]
+        repeats = any(0 < _distance(each, rows, row) <= SECOND_EVALUATION for each in earlier)
+        found = Track(number, sample, rows, row, now, None if track is None else track.seen.step, drift, repeats)
         self.tracks = [*(each for each in self.tracks if each is not track), found]
         return found
 
@@ -123,14 +135,19 @@ def _nearest(waiting: list[Track], rows: Rows, row: int, now: Moment) -> Track |
     """Of the tracks with the row's prompt and values like its own, the one of the nearest step, then the most alike."""
     ranks = {}
     for track in waiting:
-        mine, theirs, distance = rows.sketch, track.rows.sketch, 0.0
-        if mine is not None and theirs is not None:
-            distance = mine.distance(row, theirs, track.row) if mine.has_prompt_of(row, theirs, track.row) else math.inf
-        if distance <= rows.likeness.distance:
+        if (distance := _distance(track, rows, row)) <= rows.likeness.distance:
             # An earlier loop was more likely cancelled than paused, and may have had the same seed.
             gap, is_earlier_loop = now.step - track.seen.step, track.seen.run != now.run
             ranks[track] = gap < 0, abs(gap), distance * (1 + is_earlier_loop), is_earlier_loop
     return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def _distance(track: Track, rows: Rows, row: int) -> float:
+    """Infinite for another prompt, and 0 where the names are taken on trust."""
+    mine, theirs = rows.sketch, track.rows.sketch
+    if mine is None or theirs is None:
+        return 0.0
+    return mine.distance(row, theirs, track.row) if mine.has_prompt_of(row, theirs, track.row) else math.inf
 
 
 def _has_no_windows(kin: list[Track]) -> bool:

@@ -36,8 +36,8 @@ class Sketch:
         """0 for equal rows, and about 1 for unrelated ones. The part that differs most decides."""
         (mine, my_squares), (theirs, their_squares) = self._centred, other._centred
         squares = my_squares[row] + their_squares[other_row]
-        products = np.einsum("pv,pv->p", mine[row], theirs[other_row])
-        return max(float(((squares - 2 * products) / (squares + 1e-30)).max()), 0.0)
+        gaps = mine[row] - theirs[other_row]
+        return float((np.einsum("pv,pv->p", gaps, gaps) / (squares + 1e-30)).max())
 
     def equal_share(self, row: int, other: "Sketch", other_row: int) -> float:
         return float((self._read[row] == other._read[other_row]).mean())

@@ -38,6 +38,9 @@ class Stats:
     """What attention was computed in: "8bit" if any call was."""
     slower: str | None = field(default=None, compare=False)
     """Set if the sparse steps took longer than the dense ones, with the setting to change."""
+    computed_passes: int = 0
+    """Calls of a transformer that ran. The calls and sparsities above are theirs."""
+    forecast_passes: int = 0
     error: float | None = None
     """The mean of `layer_errors`; None if every call was dense in the model's own precision."""
     worst_error: float | None = None
@@ -56,6 +59,7 @@ class Stats:
         return fields | {"notes": list(self.notes), "layer_errors": {str(n): e for n, e in self.layer_errors.items()}}
 
     def __str__(self) -> str:
+        passes = f"{self.computed_passes} computed, {self.forecast_passes} forecast"
         rows = [
             ("backend", self.backend or "-"),
             ("method", self.method or "-"),
@@ -66,6 +70,7 @@ class Stats:
             ("sparse calls", str(self.sparse_calls)),
             ("dense calls", str(self.dense_calls)),
             *(("", f"{count}: {reason}") for reason, count in self.dense_reasons.items()),
+            *([("passes", passes)] if self.forecast_passes else []),
             *([("error", self._error_text())] if self.layer_errors else []),
             *(("note", note) for note in self.notes),
             *([("slower", self.slower)] if self.slower else []),
@@ -82,7 +87,7 @@ class Tally:
     """The running counts. Those that the device computes stay there until `summary` reads them."""
 
     def __init__(self) -> None:
-        self.calls = self.sparse_calls = 0
+        self.calls = self.sparse_calls = self.computed_passes = self.forecast_passes = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
         self.step_timer, self.probe = StepTimer(), ErrorProbe()
@@ -142,6 +147,8 @@ class Tally:
             run_sparsity=achieved * sparse_share,
             precision=self.precision,
             slower=self._slower(),
+            computed_passes=self.computed_passes,
+            forecast_passes=self.forecast_passes,
             error=statistics.fmean(layer_errors.values()) if layer_errors else None,
             worst_error=max(layer_errors.values(), default=None),
             layer_errors=layer_errors,

@@ -43,7 +43,10 @@ class UnmarkedPasses:
         stands_alone = self._latest == place and self._batch == (transformer, names)
         if self._open is not None and (self._batch != (transformer, names) or place in self._open.visits):
             self.end()
-        current = self._open = self._open or Pass(run, transformer, describe)
+        if self._open is None:
+            self._open = Pass(run, transformer, describe)
+            run.count_pass()
+        current = self._open
         current.describe, self._batch, self._latest = describe, (transformer, names), place
         try:
             output = current.attend(*inputs, place, details)

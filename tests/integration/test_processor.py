@@ -205,6 +205,8 @@ def test_stats_as_a_table_and_as_json(caplog):
         "notes": [],
         "run_sparsity": pytest.approx((1 - (3 * 128 + 80) / 720) * 6 / 16),
         "precision": "native",
+        "computed_passes": 8,
+        "forecast_passes": 0,
         "error": stats.error,
         "worst_error": stats.error,
         "layer_errors": {"1": stats.error},

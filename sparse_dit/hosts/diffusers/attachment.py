@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparse_dit.hosts.diffusers import routing, ulysses
+from sparse_dit.hosts.diffusers import routing, skipping, ulysses
 from sparse_dit.hosts.diffusers.families import FoundLayers, family_of, is_known
 from sparse_dit.hosts.diffusers.following import PipelineRequests
 from sparse_dit.hosts.diffusers.hooks import ATTACHMENT, after_pass, before_pass
@@ -78,6 +78,8 @@ class Attachment:
                 "diffusers' processors, use SparseAttention"
             )
         ulysses.ranks(getattr(model, "_parallel_config", None))
+        if self.requests.config.skip_steps:
+            skipping.refuse_other_caches(model)
         self._parameters = _forward_parameters(model)
         self._adopt(found)
 
@@ -98,6 +100,7 @@ class Attachment:
         if not self.is_installed:
             return
         delattr(model, ATTACHMENT)
+        skipping.unwrap_forward(model)
         _remove_hook(before_pass, model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs)
         _remove_hook(after_pass, model._forward_hooks, model._forward_hooks_always_called)
         for module in {*model.modules(), *(layer.module for layer in self.layers)}:
@@ -115,6 +118,8 @@ class Attachment:
             self._place_layers()
         run, loop = self._find_run()
         if run not in self._runs:
+            if run.config.skip_steps:
+                skipping.refuse_other_caches(model)
             self._follow_new_blocks()
             self._runs[run] = _InRun(Locator(self._family, getattr(model, "config", None)), self.layers)
         self._route()
@@ -125,13 +130,28 @@ class Attachment:
         checkpointed = torch.is_grad_enabled() and getattr(model, "gradient_checkpointing", False)
         # A rank's layers are given only a piece of the sequence.
         state.short_below = 0 if ranks > 1 else self._short_below(run, inputs.latents)
-        state.current = CurrentPass(pass_, inputs, ranks, checkpointed)
+        current = state.current = CurrentPass(pass_, inputs, ranks, checkpointed)
+        current.forecast = pass_.forecast()
+        if run.schedule.skipped:
+            skipping.wrap_forward(model)
 
-    def end_pass(self, failed: bool) -> None:
+    def take_forecast(self) -> Any:
+        """The output of this thread's pass, if it is skipped."""
+        current = self._state.current
+        if current is None or current.forecast is None:
+            return None
+        current.is_skipped, run = True, current.pass_.run
+        if current.inputs.predicts_clean:
+            return skipping.as_clean(current.forecast, current.inputs.latents, run.schedule.noise_levels[run.index])
+        return current.forecast
+
+    def end_pass(self, output: Any) -> Any:
+        """What the transformer is to return in place of `output`, which is None if it failed."""
         state = self._state
         current, state.current = state.current, None
         if current is None:
-            return
+            return None
+        failed = output is None
         pass_, traced_short = current.pass_, [layer for layer in self.layers if layer.traced_short]
         for layer in traced_short:
             layer.traced_short = False
@@ -141,9 +161,12 @@ class Attachment:
             pass_.run.count_dense(*pass_.all_dense, times=current.calls_left)
         unreached = self._runs[pass_.run].unreached
         unreached -= {*current.reached, *traced_short}
-        if unreached and not failed:
+        if unreached and not failed and not current.is_skipped:
             self._report_unreached(pass_.run, [layer for layer in self.layers if layer in unreached])
+        if not failed and current.forecast is None and pass_.run.schedule.skipped:
+            output = _recorded(current, output)
         pass_.end(failed)
+        return output
 
     def _find_run(self) -> tuple[Run, Loop | None]:
         """Pipelines that share the transformer each keep the processor that they were given."""
@@ -194,7 +217,7 @@ class Attachment:
         run.count_dense(reasons.NOT_CALLED, times=len(lost))
         if any("forward" in vars(each.module) and not _is_hooked(each.module) for each in lost):
             cause = "another tool has given the attention modules a `forward` that does not call their processors"
-        elif "forward" in vars(self.model) and not _is_hooked(self.model):
+        elif skipping.has_other_forward(self.model) and not _is_hooked(self.model):
             cause = "another tool has replaced the transformer's `forward`, as with an exported graph"
         else:
             cause = "the transformer skipped them, or another tool computes their attention in its own way"
@@ -219,6 +242,16 @@ class Attachment:
                 self._routed.append(processor)
             routing.route(processor)
             current.add(type(processor))
+
+
+def _recorded(current: CurrentPass, output: Any) -> Any:
+    if not current.inputs.predicts_clean:
+        return current.pass_.record(output)
+    run, latents = current.pass_.run, current.inputs.latents
+    sigma = run.schedule.noise_levels[run.index]
+    velocity = skipping.as_velocity(output, latents, sigma)
+    repaid = current.pass_.record(velocity)
+    return output if repaid is velocity else skipping.as_clean(repaid, latents, sigma)
 
 
 def _release(module: nn.Module) -> None:

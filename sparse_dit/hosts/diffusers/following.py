@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.progress import Loop, current_loop, notes_of_pipeline_call
+from sparse_dit.hosts.diffusers.sampling import read_sampling
 from sparse_dit.runtime.requests import Requests
 from sparse_dit.runtime.run import Run
 from sparse_dit.runtime.scopes import Caller, caller_of, find_caller, frames
+from sparse_dit.runtime.steps import NamedStep
 
 
-class NamedStep(NamedTuple):
-    step: int
-    total: int
+class StepByHand(NamedTuple):
+    step: NamedStep
     caller: Caller
 
 
@@ -22,9 +23,9 @@ class Follower:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.loop: Loop | None = None
-        self.named: NamedStep | None = None
+        self.named: StepByHand | None = None
         """What `set_step` has said under the bar since the last pass."""
-        self.nested: NamedStep | None = None
+        self.nested: StepByHand | None = None
         """The latest step of a loop that runs inside this one."""
         self._by_hand = False
         self._chunk: int | None = None
@@ -45,13 +46,17 @@ class Follower:
         named, self.named, self.nested = self.named, None, None
         if named is not None:
             self._by_hand = True
-            self.run.step(named.step, named.total)
+            self.run.step(named.step)
         elif not self._by_hand:
             chunk, index, total = self.loop.position()
             if chunk != self._chunk:
                 self._chunk = chunk
                 self.run.next_chunk()
-            self.run.step(index, total)
+                if self.run.config.skip_steps:
+                    self.loop.sampling = read_sampling(self.loop.pipe(), total)
+                    if self.loop.sampling.refusal:
+                        self.run.compute_every_step(self.loop.sampling.refusal)
+            self.run.step(NamedStep(index, total, self.loop.sampling.sigmas, self.loop.sampling.handover))
         return self.run
 
 
@@ -61,11 +66,11 @@ class PipelineRequests(Requests):
     def __init__(self, config: SparseConfig) -> None:
         super().__init__(config, by_thread=True)
 
-    def name_step(self, index: int, total: int) -> None:
+    def name_step(self, step: NamedStep) -> None:
         if (loop := current_loop(self.blocks)) is None:
-            self.set_step(index, total, restart=index == 0)
+            self.set_step(step, restart=step.number == 0)
         else:
-            self._follower(loop).named = NamedStep(index, total, find_caller())
+            self._follower(loop).named = StepByHand(step, find_caller())
 
     def run_in(self, loop: Loop | None) -> tuple[Run, Loop | None]:
         """The run of a pass made now, given the `current_loop`; and that loop, unless the pass is no part of it."""
@@ -78,7 +83,7 @@ class PipelineRequests(Requests):
             return self.report(follower.follow()), loop
         if follower.named is not None:
             follower.nested, follower.named = named, None
-            return self.step_bare_loop(named.step, named.total, restart=named.step == 0), None
+            return self.step_bare_loop(named.step, restart=named.step.number == 0), None
         return self.current(), None
 
     def _follower(self, loop: Loop) -> Follower:

@@ -1,9 +1,11 @@
-"""The transformer's two forward hooks."""
+"""The transformer's two forward hooks, and the wrapper of its `forward`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 
 from sparse_dit.pickling import pickled_by_name
 
@@ -19,5 +21,22 @@ def before_pass(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 @pickled_by_name
 @torch.compiler.disable
-def after_pass(model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    vars(model)[ATTACHMENT].end_pass(failed=output is None)
+def after_pass(model: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return vars(model)[ATTACHMENT].end_pass(output)
+
+
+@pickled_by_name
+def forward_unless_skipped(model: nn.Module, inner: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """`inner` is the `forward` that the instance had before, if it had one of its own."""
+    if (forecast := _forecast(model)) is not None:
+        return forecast
+    return type(model).forward(model, *args, **kwargs) if inner is None else inner(*args, **kwargs)
+
+
+# A compiled transformer keeps the graphs that it has without the wrapper.
+skip_code(forward_unless_skipped.__code__)
+
+
+@torch.compiler.disable
+def _forecast(model: nn.Module) -> Any:
+    return vars(model)[ATTACHMENT].take_forecast() if ATTACHMENT in vars(model) else None

@@ -40,6 +40,7 @@ class Locator:
 class Inputs:
     def __init__(self, locator: Locator, arguments: Arguments, loop: Loop | None) -> None:
         self.family, self.arguments, self._locator, self._loop = locator.family, arguments, locator, loop
+        self.predicts_clean = loop is not None and loop.sampling.predicts_clean
         self._layouts: dict[tuple[Any, ...], Sequence[Layout] | str] = {}
         if loop is not None and loop.per_batch is None and loop.branches is not None:
             batch, stacked = len(self._rows), loop.branches if self.family.batches_guidance else 1

@@ -17,8 +17,8 @@ from sparse_dit.hosts.diffusers.following import PipelineRequests
 from sparse_dit.hosts.diffusers.hooks import ATTACHMENT
 from sparse_dit.hosts.diffusers.progress import BarWatcher
 from sparse_dit.pickling import pickled_by_name
-from sparse_dit.runtime.requests import checked_step
 from sparse_dit.runtime.stats import Stats
+from sparse_dit.runtime.steps import Sigmas, checked_step
 from sparse_dit.text.errors import InputError
 
 logger = logging.getLogger("sparse_dit")
@@ -96,9 +96,12 @@ class SparseAttnProcessor:
         with self._requests.block():
             yield self
 
-    def set_step(self, index: int, total: int) -> None:
-        """Say which of `total` steps comes next, in a loop of your own. Outside `run`, index 0 starts a new run."""
-        self._requests.name_step(*checked_step(index, total))
+    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None) -> None:
+        """Say which of `total` steps comes next, in a loop of your own. Outside `run`, index 0 starts a new run.
+
+        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by.
+        """
+        self._requests.name_step(checked_step(index, total, sigmas))
 
     def stats(self) -> Stats:
         """What the latest run did, or the current one has done so far. Waits for the device.

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from sparse_dit.hosts.diffusers.bars import ObservedBar, steps_of
+from sparse_dit.hosts.diffusers.sampling import Sampling
 from sparse_dit.runtime.scopes import Scope, caller_of, find_caller, frames, innermost
 
 _LOOP = "_sparse_dit_loop"
@@ -30,6 +31,9 @@ class Loop(Scope):
         """The samples that its batch cycles through, where that is known."""
         self.hands_over = getattr(getattr(pipe, "config", None), "boundary_ratio", None) is not None
         """Its second transformer takes over from the first, which does not run again."""
+        self.pipe = weakref.ref(pipe)
+        self.sampling = Sampling()
+        """Read at the start of each chunk, if steps are to be skipped."""
         self.is_entered = False
         """Entered by `with` or iterated, so that whatever runs until it ends runs inside it."""
         self.chunk_steps: int | None = None

@@ -25,7 +25,7 @@ def schedule(
     A second transformer, which takes over at step `handover`, makes a first order of its own.
     """
     sparse = config.sparse_steps(total)
-    orders = Schedule(config, total).renewals(handover) if method == "clustered" else []
+    orders = Schedule(config, total, handover=handover).renewals() if method == "clustered" else []
     return list(sparse), [step for step in orders if step in sparse]
 
 

@@ -1,0 +1,1 @@
+../sparse_dit/configs/draft.yaml

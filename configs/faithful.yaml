@@ -1,0 +1,1 @@
+../sparse_dit/configs/faithful.yaml
