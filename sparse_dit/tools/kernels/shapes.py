@@ -4,38 +4,13 @@ import math
 import re
 from dataclasses import dataclass
 
-from sparse_dit.core.layout import Grid, Layout
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
-
-
-@dataclass(frozen=True)
-class Shape:
-    heads: int
-    grid: Grid
-    head_dim: int
-    text_tokens: int = 0
-    text_first: bool = False
-
-    @property
-    def tokens(self) -> int:
-        return math.prod(self.grid) + self.text_tokens
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.tokens, self.grid, self.text_tokens if self.text_first else 0)
-
-    def __str__(self) -> str:
-        return f"{self.heads}x{self.tokens}x{self.head_dim}"
-
+from sparse_dit.tools.families.record import Shape
+from sparse_dit.tools.families.table import FAMILIES
 
 PRESETS = {
-    "wan-1.3b": Shape(12, (21, 30, 52), 128),
-    "wan-14b": Shape(40, (21, 45, 80), 128),
-    "hunyuanvideo": Shape(24, (33, 45, 80), 128, text_tokens=6),
-    # One card's share of eight under Ulysses, and the shape of the published Ascend figures.
-    "hunyuanvideo-shard": Shape(3, (33, 45, 80), 128, text_tokens=6),
-    "cogvideox-5b": Shape(48, (13, 30, 45), 64, text_tokens=226, text_first=True),
+    **{name: shape for family in FAMILIES for name, shape in family.shapes.items()},
     "small": Shape(2, (16, 32, 32), 128),
 }
 PARTS = ("operator", "flex", "methods", "stages", "tiles", "runs")

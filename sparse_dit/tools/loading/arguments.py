@@ -16,7 +16,7 @@ import torch
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.loading.pictures import load_image, load_video, size_like
-from sparse_dit.tools.loading.recipes import recipe_for
+from sparse_dit.tools.loading.published import class_recipe
 from sparse_dit.tools.loading.request import Request
 
 _RESERVED = {
@@ -48,7 +48,7 @@ def with_defaults(pipeline_class: type, request: Request, published: Mapping[str
     } | dict(published or {})
     # A second guidance scale was published to go with the first.
     call = [entry for entry in defaults.pop("call", ()) if request.guidance is None or "guidance" not in entry]
-    is_free = request.height is request.width is None and not recipe_for(pipeline_class).one_size
+    is_free = request.height is request.width is None and not class_recipe(pipeline_class).one_size
     if request.image is not None and is_free and {"height", "width"} <= set(defaults):
         defaults |= size_like(load_image(request.image), area=defaults["height"] * defaults["width"])
     missing = {key: value for key, value in defaults.items() if getattr(request, key) is None}
@@ -124,7 +124,7 @@ def _argument_names(pipeline_class: type) -> dict[str, str]:
         "width": "width",
         "frames": "num_frames",
         "steps": "num_inference_steps",
-        "guidance": recipe_for(pipeline_class).guidance_argument,
+        "guidance": class_recipe(pipeline_class).guidance_argument,
     }
 
 
@@ -157,7 +157,7 @@ def _check_inputs_given(pipeline_class: type, arguments: Mapping[str, Any]) -> N
 
 
 def _check_size(pipeline_class: type, request: Request) -> None:
-    multiple = recipe_for(pipeline_class).size_multiple
+    multiple = class_recipe(pipeline_class).size_multiple
     for side, pixels in (("height", request.height), ("width", request.width)):
         if pixels is not None and pixels % multiple:
             below = pixels // multiple * multiple

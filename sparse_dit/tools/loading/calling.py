@@ -10,7 +10,7 @@ import numpy as np
 
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.loading.arguments import call_arguments, call_values, is_for_guider, parameters_of
-from sparse_dit.tools.loading.recipes import recipe_for
+from sparse_dit.tools.loading.published import pipeline_recipe
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.output.video import Clip
 
@@ -60,11 +60,7 @@ def frame_rate(pipe: Any, arguments: Mapping[str, Any] | None = None) -> float:
     for name in {"frame_rate", "fps"} & set(parameters):
         if isinstance(rate := (arguments or {}).get(name, parameters[name].default), (int, float)):
             return rate
-    if type(pipe).__name__.startswith("CogVideoX") and pipe.transformer.config.patch_size_t:
-        return 16  # CogVideoX 1.5
-    if type(pipe).__name__.startswith("Wan") and pipe.config.get("expand_timesteps"):
-        return 24  # Wan 2.2 TI2V
-    return recipe_for(type(pipe)).fps
+    return pipeline_recipe(pipe).fps
 
 
 def makes_one_frame(pipeline_class: type, request: Request) -> bool:

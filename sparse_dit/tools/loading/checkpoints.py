@@ -18,11 +18,12 @@ from sparse_dit.demo.pipeline import WEIGHTS, DemoPipeline
 from sparse_dit.hosts.diffusers.families import FAMILIES
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import shown
+from sparse_dit.tools.families.record import Checkpoint
+from sparse_dit.tools.families.table import recipe_for
 from sparse_dit.tools.loading.arguments import with_defaults
 from sparse_dit.tools.loading.devices import choose_device, default_dtype, make_current
 from sparse_dit.tools.loading.loras import Lora, find_loras, load_loras
-from sparse_dit.tools.loading.published import Checkpoint, published_values
-from sparse_dit.tools.loading.recipes import recipe_for
+from sparse_dit.tools.loading.published import class_recipe, published_values
 from sparse_dit.tools.loading.request import Request, check_prompts
 from sparse_dit.tools.loading.user_setup import Setup, find_setup
 
@@ -31,12 +32,6 @@ logger = logging.getLogger(__name__)
 # New releases warn about the old keyword, and old ones would ignore the new one.
 _DTYPE_KEYWORD = "dtype" if tuple(map(int, diffusers.__version__.split(".")[:2])) >= (0, 43) else "torch_dtype"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# These checkpoints name their text-to-video pipeline, and the same weights also start from a picture.
-_WITH_IMAGE = {
-    "LTXPipeline": "LTXImageToVideoPipeline",
-    "LTX2Pipeline": "LTX2ImageToVideoPipeline",
-    "MotifVideoPipeline": "MotifVideoImage2VideoPipeline",
-}
 
 
 @dataclass(frozen=True)
@@ -62,12 +57,7 @@ def resolve(request: Request, *others: Request) -> Plan:
     index = {} if request.model is None else _read_index(request.model)
     pipeline_class = DemoPipeline if request.model is None else _pipeline_class(request.model, index, bool(with_image))
     checkpoint = _checkpoint(request.model, pipeline_class, index)
-    half = recipe_for(pipeline_class).dtype
-    # CogVideoX 2B, the only one without rotary embeddings, was trained in float16.
-    if checkpoint.pipeline.startswith("CogVideoX") and not checkpoint.transformer.get(
-        "use_rotary_positional_embeddings"
-    ):
-        half = "float16"
+    half = recipe_for(checkpoint).dtype
     place: dict[str, Any] = {"device": str(device), "dtype": request.dtype or default_dtype(device, half)}
     if request.offload and device.type == "cpu":
         logger.warning("--offload has no effect on a CPU, where the models are in host memory already")
@@ -101,7 +91,7 @@ def transformer_configs(plan: Plan) -> list[tuple[Any, dict[str, Any]]]:
 
 def load_pipeline(plan: Plan) -> Any:
     """The pipeline, on its device or offloaded from it. It is not yet compiled."""
-    recipe = recipe_for(plan.pipeline_class)
+    recipe = class_recipe(plan.pipeline_class)
     if plan.request.model is None:
         pipe = DemoPipeline.load(WEIGHTS, **{_DTYPE_KEYWORD: plan.dtype})
     else:
@@ -136,9 +126,10 @@ def customise(pipe: Any, plan: Plan) -> Any:
 def _filled_in(request: Request, pipeline_class: type, checkpoint: Checkpoint) -> Request:
     request = with_defaults(pipeline_class, request, published_values(checkpoint))
     check_prompts(request)
-    if checkpoint.needs_last_image and request.last_image is None:
+    recipe = recipe_for(checkpoint)
+    if recipe.needs_last_image and request.last_image is None:
         raise InputError(f"{request.model} runs from a first frame to a last one; add --last-image FILE")
-    if checkpoint.refuses_last_image and request.last_image is not None:
+    if recipe.refuses_last_image and request.last_image is not None:
         raise InputError(f"{request.model} takes one picture; leave out --last-image, or use an FLF2V checkpoint")
     return request
 
@@ -157,8 +148,7 @@ def _checkpoint(model: str | None, pipeline_class: type, index: dict[str, Any]) 
 def _pipeline_class(model: str, index: dict[str, Any], with_image: bool) -> Any:
     name = index.get("_class_name")
     if with_image and isinstance(name, str):
-        is_wan_ti2v = name == "WanPipeline" and index.get("expand_timesteps")
-        name = "WanImageToVideoPipeline" if is_wan_ti2v else _WITH_IMAGE.get(name, name)
+        name = recipe_for(Checkpoint(name, model_index=index)).image_pipeline or name
     if not isinstance(name, str) or not hasattr(diffusers, name):
         raise InputError(
             f"{model} needs the pipeline {name!r}, which diffusers {diffusers.__version__} lacks; upgrade diffusers, "

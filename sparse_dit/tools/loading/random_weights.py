@@ -6,86 +6,19 @@ The sizes are those of each model's published diffusers configuration. The clips
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import parse_choice
-from sparse_dit.tools.loading.recipes import recipe_for
+from sparse_dit.tools.families.record import Blueprint, Part
+from sparse_dit.tools.families.table import FAMILIES
+from sparse_dit.tools.loading.published import class_recipe
 
 if TYPE_CHECKING:
     import torch
 
 _SEED = 0
-
-
-@dataclass(frozen=True)
-class Part:
-    """A class of diffusers or transformers, and where its configuration differs from that class's defaults."""
-
-    name: str
-    config: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    pipeline: str
-    transformer: Part
-    text_encoders: tuple[Part, ...]
-    vae: Part
-    scheduler: Part
-    # The size that the model is usually run at, under the names of the command's flags.
-    height: int
-    width: int
-    frames: int
-
-
-_T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num_layers": 24, "feed_forward_proj": "gated-gelu"}
-_LLAMA_3_8B = {"vocab_size": 128320, "intermediate_size": 14336, "num_key_value_heads": 8}
-_CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-
-
-def _wan(height: int, width: int, **transformer: int) -> Blueprint:
-    return Blueprint(
-        "WanPipeline",
-        Part("WanTransformer3DModel", transformer),
-        (Part("UMT5EncoderModel", {**_T5_XXL, "vocab_size": 256384}),),
-        Part("AutoencoderKLWan"),
-        Part("UniPCMultistepScheduler", {"prediction_type": "flow_prediction", "use_flow_sigmas": True}),
-        height,
-        width,
-        frames=81,
-    )
-
-
-BLUEPRINTS = {
-    "wan-1.3b": _wan(480, 832, num_attention_heads=12, ffn_dim=8960, num_layers=30),
-    "wan-14b": _wan(720, 1280, num_attention_heads=40, ffn_dim=13824, num_layers=40),
-    "hunyuanvideo": Blueprint(
-        "HunyuanVideoPipeline",
-        Part("HunyuanVideoTransformer3DModel"),
-        (Part("LlamaModel", _LLAMA_3_8B), Part("CLIPTextModel", _CLIP_L)),
-        Part("AutoencoderKLHunyuanVideo"),
-        Part("FlowMatchEulerDiscreteScheduler", {"shift": 7.0}),
-        height=720,
-        width=1280,
-        frames=129,
-    ),
-    "cogvideox-5b": Blueprint(
-        "CogVideoXPipeline",
-        Part(
-            "CogVideoXTransformer3DModel",
-            {"num_attention_heads": 48, "num_layers": 42, "use_rotary_positional_embeddings": True},
-        ),
-        (Part("T5EncoderModel", _T5_XXL),),
-        Part("AutoencoderKLCogVideoX"),
-        Part("CogVideoXDDIMScheduler", {"prediction_type": "v_prediction", "timestep_spacing": "trailing"}),
-        height=480,
-        width=720,
-        frames=49,
-    ),
-}
+BLUEPRINTS = {name: blueprint for family in FAMILIES for name, blueprint in family.blueprints.items()}
 
 
 def blueprint_name(typed: str) -> str:
@@ -122,7 +55,7 @@ def build_pipeline(blueprint: Blueprint, device: torch.device, dtype: torch.dtyp
         _check_room(sum(model.num_parameters() for model in models.values()) * dtype.itemsize, device)
         generator = torch.Generator(device).manual_seed(_SEED)
     pipeline_class = getattr(diffusers, blueprint.pipeline)
-    recipe = recipe_for(pipeline_class)
+    recipe = class_recipe(pipeline_class)
     for name, model in models.items():
         _fill(model, device, torch.float32 if name in recipe.float32_parts else dtype, generator)
     if recipe.tiled_vae:
