@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"build a model at full size, with no download: {', '.join(BLUEPRINTS)}",
     )
     group.add_argument("--also-eager", action="store_true", help="with --compile: measure without it first")
-    group.add_argument("--repeats", metavar="N", default="2", help="timed runs of each side (default: %(default)s)")
+    group.add_argument("--repeats", metavar="N", default="2", help="timed trials of each side (default: %(default)s)")
     group.add_argument(
         "--per-step",
         nargs="?",
@@ -76,11 +76,11 @@ def run(args: argparse.Namespace) -> int:
             if is_folder:
                 path, is_folder = claim_free(path / "latency.json"), False
             write_atomic(path, json.dumps(results, indent=1) + "\n")
-            mode, runs = list(results["modes"].items())[-1]
-            if len(runs["sparse"]) == protocol.repeats:
+            mode, trials = list(results["modes"].items())[-1]
+            if len(trials["sparse"]) == protocol.repeats:
                 if mode == modes[0]:
                     show(f"\n{heading(results)}")
-                show(f"\n{mode_text(mode, runs)}\n")
+                show(f"\n{mode_text(mode, trials)}\n")
     show(f"Wrote {path}")
     return 0
 

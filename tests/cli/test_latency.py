@@ -71,14 +71,14 @@ def saved(tmp_path):
 def test_end_to_end(command, saved, capsys):
     assert main([*command, "--steps", "7", "--dense-last-steps", "1", "--dense-steps", "1"]) == 0
     results = saved()
-    runs = results["modes"]["eager"]
+    trials = results["modes"]["eager"]
     assert (results["format_version"], results["complete"]) == (1, True)
     assert results["environment"]["versions"]["torch"] == torch.__version__
     assert (results["baseline"]["shape"], results["baseline"]["calls_per_step"]) == ([1, 2, 384, 64], 2)
-    assert [(len(run["step_s"]), run["stats"]) for run in runs["dense"]] == [(7, None)] * 2
-    for run in runs["sparse"]:
-        assert (run["sparse_steps"], run["ordering_steps"]) == ([1, 2, 3, 4, 5], [1, 5])
-        assert run["stats"]["sparse_calls"] == 5
+    assert [(len(trial["step_s"]), trial["stats"]) for trial in trials["dense"]] == [(7, None)] * 2
+    for trial in trials["sparse"]:
+        assert (trial["sparse_steps"], trial["ordering_steps"]) == ([1, 2, 3, 4, 5], [1, 5])
+        assert trial["stats"]["sparse_calls"] == 5
     printed = capsys.readouterr().out
     for words in ("text encoding", "a dense step", "a sparse step", "decoding", "peak memory", "Attention "):
         assert words in printed
@@ -90,21 +90,21 @@ def test_wan_22s_second_transformer_has_an_ordering_step_of_its_own(saved, tmp_p
     model, picture = saved_pipes.save("wan22_i2v", tmp_path), saved_pipes.save_picture(tmp_path / "a.png")
     flags = [f"--model={model}", f"--image={picture}", "--frames=5", "--height=96", "--width=128", "--guidance=1"]
     assert main(["latency", *flags, *SPARSE, "--steps=4", "--repeats=1"]) == 0
-    (run,) = saved()["modes"]["eager"]["sparse"]
-    assert (run["sparse_steps"], run["ordering_steps"]) == ([1, 2, 3], [1, 2])
-    assert len(firsts) == 2 + 2  # The warm-up's, and the run's.
+    (trial,) = saved()["modes"]["eager"]["sparse"]
+    assert (trial["sparse_steps"], trial["ordering_steps"]) == ([1, 2, 3], [1, 2])
+    assert len(firsts) == 2 + 2  # The warm-up's, and the trial's.
 
 
-def test_an_interruption_keeps_the_runs_made_and_the_next_result_does_not_replace_them(command, saved, monkeypatch):
-    timed_run = latency._timed_run
+def test_an_interruption_keeps_the_trials_made_and_the_next_result_does_not_replace_them(command, saved, monkeypatch):
+    timed_trial = latency._timed_trial
 
     def dense_only(runner, config, protocol):
         if config is not None:
             raise KeyboardInterrupt
-        return timed_run(runner, config, protocol)
+        return timed_trial(runner, config, protocol)
 
     with monkeypatch.context() as patch:
-        patch.setattr(latency, "_timed_run", dense_only)
+        patch.setattr(latency, "_timed_trial", dense_only)
         assert main([*command, "--per-step"]) == 130
     assert main([*command, "--per-step", "--repeats", "1"]) == 0
     assert (saved()["complete"], len(saved()["modes"]["eager"]["dense"])) == (False, 1)
@@ -161,11 +161,11 @@ def test_both_sides_are_compiled_before_they_are_timed(narrow_blueprints, saved,
     )
     torch.compiler.reset()
     flags = ["--compile", "--also-eager", "--per-step", "--repeats", "1", "--warmup-blocks", "2", "--dtype", "fp32"]
-    timed_run, before_runs = latency._timed_run, []
-    monkeypatch.setattr(latency, "_timed_run", lambda *args: before_runs.append(len(graphs)) or timed_run(*args))
+    timed_trial, before_trials = latency._timed_trial, []
+    monkeypatch.setattr(latency, "_timed_trial", lambda *args: before_trials.append(len(graphs)) or timed_trial(*args))
     assert main(["latency", "--random-weights", "wan-1.3b", *SMALL, *SPARSE, *flags]) == 0
     assert set(graphs) == {True, False}
-    assert before_runs == [0, 0, len(graphs), len(graphs)]
+    assert before_trials == [0, 0, len(graphs), len(graphs)]
     assert list(saved()["modes"]) == ["eager", "compiled"]
 
 

@@ -37,9 +37,9 @@ def heading(results: dict[str, Any]) -> str:
     return f"{generation['model'] or 'The demo model'}{weights}: {given}\n{describe(results['environment'])}\n{kernel}"
 
 
-def mode_text(mode: str, runs: dict[str, Any]) -> str:
+def mode_text(mode: str, trials: dict[str, Any]) -> str:
     """The table and the notes of one mode, eager or compiled."""
-    summary, last = runs["summary"], runs["sparse"][-1]
+    summary, last = trials["summary"], trials["sparse"][-1]
     rows = [[mode, "dense", "spread", "sparse", "spread", "speed-up"]]
     for part, label in _ROWS.items():
         dense, sparse = (summary[side].get(part) for side in ("dense", "sparse"))
@@ -48,7 +48,7 @@ def mode_text(mode: str, runs: dict[str, Any]) -> str:
             rows.append([label, *_cells(dense), *_cells(sparse), f"{speedup:.2f}x" if speedup else ""])
     dense_gib, sparse_gib = (f"{size / 2**30:.2f} GiB" for size in summary["peak_memory_bytes"].values())
     rows.append(["peak memory", dense_gib, "", sparse_gib, "", ""])
-    return "\n\n".join([text_table(rows), "\n".join(_notes(runs)), str(Stats(**last["stats"]))])
+    return "\n\n".join([text_table(rows), "\n".join(_notes(trials)), str(Stats(**last["stats"]))])
 
 
 def _cells(timing: dict[str, Any] | None) -> list[str]:
@@ -57,9 +57,9 @@ def _cells(timing: dict[str, Any] | None) -> list[str]:
     return [f"{timing['median_s']:.3f} s", "-" if timing["spread"] is None else f"{timing['spread']:.1%}"]
 
 
-def _notes(runs: dict[str, Any]) -> list[str]:
-    summary, last = runs["summary"], runs["sparse"][-1]
-    notes = [f"Medians over runs, {len(runs['sparse'])} a side; the spread is their range over the median."]
+def _notes(trials: dict[str, Any]) -> list[str]:
+    summary, last = trials["summary"], trials["sparse"][-1]
+    notes = [f"Medians over trials, {len(trials['sparse'])} a side; the spread is their range over the median."]
     if last["sparse_steps"]:
         first, *_, final = last["sparse_steps"] * 2
         ordered = f"; tokens are ordered at {', '.join(map(str, last['ordering_steps']))}"
@@ -86,6 +86,6 @@ def _notes(runs: dict[str, Any]) -> list[str]:
             f"({_ROWS[projection['covers']]}): {projection['dense_s']:.1f} s dense, {projection['sparse_s']:.1f} s "
             f"sparse, {projection['speedup']:.2f}x."
         )
-    if any(run["compiled_during_run"] for side in ("dense", "sparse") for run in runs[side]):
-        notes.append("torch.compile kept compiling during the timed runs, and its time is in these figures.")
+    if any(trial["compiled_during_run"] for side in ("dense", "sparse") for trial in trials[side]):
+        notes.append("torch.compile kept compiling during the timed trials, and its time is in these figures.")
     return notes

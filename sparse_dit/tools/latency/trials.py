@@ -55,31 +55,31 @@ def measure_latency(
                 compile_blocks(runner.pipe)
             runner.warm_up_sparse(config, protocol.warmup_blocks)
             runner.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
-            runs: dict[str, Any] = {"dense": [], "sparse": [], "summary": None}
-            results["modes"][mode] = runs
+            trials: dict[str, Any] = {"dense": [], "sparse": [], "summary": None}
+            results["modes"][mode] = trials
             for repeat in range(protocol.repeats):
                 # The sides alternate, so that a card that heats up slows both alike.
                 for side, settings in (("dense", None), ("sparse", config)):
-                    announce(f"{mode}: {side} run {repeat + 1} of {protocol.repeats}")
-                    run = _timed_run(runner, settings, protocol)
-                    if run["compiled_during_run"]:
-                        announce("torch.compile worked during that run, so it is made again")
-                        run = _timed_run(runner, settings, protocol)
-                    runs[side].append(run)
+                    announce(f"{mode}: {side} trial {repeat + 1} of {protocol.repeats}")
+                    trial = _timed_trial(runner, settings, protocol)
+                    if trial["compiled_during_run"]:
+                        announce("torch.compile worked during that trial, so it is made again")
+                        trial = _timed_trial(runner, settings, protocol)
+                    trials[side].append(trial)
                     if side == "sparse":
-                        runs["summary"] = summarise(runs, baseline, config, protocol.project_steps)
+                        trials["summary"] = summarise(trials, baseline, config, protocol.project_steps)
                         results["complete"] = mode == protocol.modes[-1] and repeat + 1 == protocol.repeats
                     yield results
 
 
-def _timed_run(runner: Runner, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
-    """One run of the stock pipeline, or of the sparse one if there is a `config`."""
+def _timed_trial(runner: Runner, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
+    """One timed run of the stock pipeline, or of the sparse one if there is a `config`."""
     steps = protocol.per_step
     if config and steps is not None:
         # Where the early steps are not the stock ones, one of them is timed too.
         early_steps = int(bool(config.dense_steps) and (config.precision != "native" or config.early_sparsity > 0))
         config, steps = config.replace(dense_steps=early_steps, dense_last_steps=0), steps + early_steps
-    # What the last run left in reference cycles would count towards this one's peak.
+    # What the last trial left in reference cycles would count towards this one's peak.
     gc.collect()
     graphs = compiled_graphs()
     with nullcontext() if config is None else runner.sparse(config) as processor:
