@@ -3,6 +3,7 @@ import os
 import pytest
 
 from sparse_dit.text.files import atomic_path, read_text, write_atomic
+from sparse_dit.text.parsing import read_yaml
 
 TEXT = "un café à Kyoto 京都\nsecond line\n"
 
@@ -64,3 +65,11 @@ def test_only_a_regular_file_is_replaced(tmp_path):
         write_atomic(tmp_path / "pipe", "text")
     with pytest.raises(ValueError, match="is a folder"):
         write_atomic(tmp_path, "text")
+
+
+def test_yaml_is_read_from_inside_a_code_fence_and_keeps_one_in_a_value(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("```yaml\nmethod: pooled\n```\n")
+    assert read_yaml(path) == {"method": "pooled"}
+    path.write_text("prompt: |\n  ```\n  a fox\n  ```\n")
+    assert read_yaml(path) == {"prompt": "```\na fox\n```\n"}

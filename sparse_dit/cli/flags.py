@@ -11,7 +11,7 @@ from typing import Any
 
 from sparse_dit.config import SparseConfig, layer_configs, read_config
 from sparse_dit.text.errors import InputError
-from sparse_dit.tools.loading.prompts import read_prompts
+from sparse_dit.tools.loading.prompts import is_prompt_file, read_prompts
 from sparse_dit.tools.loading.request import Request
 
 logger = logging.getLogger(__name__)
@@ -73,6 +73,8 @@ def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:
 def request_from(args: argparse.Namespace, skip: Collection[str] = ()) -> Request:
     """The generation asked for: the flags, over the `generation` record of the last `--config` that has one."""
     given = _given(args, Request, skip)
+    if is_prompt_file(given.get("prompt", "")):
+        raise InputError(f"--prompt takes the text itself, and {args.prompt} is a file; to read it, use --prompts")
     flagged, records = Request(**given), {name: read_config(name).generation for name in args.config or []}
     source = next((name for name in reversed(args.config or []) if records[name] is not None), None)
     if source is None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sparse_dit.cli import flags
-from sparse_dit.cli.measuring import show
+from sparse_dit.cli.measuring import show, with_a_prompt
 from sparse_dit.config import SparseConfig
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config, request, degree = flags.config_from(args), flags.request_from(args), _degree(args.ulysses)
     config = flags.for_the_demo(config, request)
-    requests = flags.requests_from(args, request)
+    requests = flags.requests_from(args, with_a_prompt(request) if request.model is None else request)
     for each in requests:
         check_prompts(each)
     if request.model is not None and requests[0].prompt is None:

@@ -17,6 +17,7 @@ import yaml
 
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import read_text
+from sparse_dit.text.markdown import unfenced
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE)
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,_'\s]\d{3}){1,6}")
@@ -198,6 +199,12 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
     """One YAML document of at most 1 MiB, as plain data with its numbers left as text. It never runs code."""
     # YAML does not take a tab as white space, but editors supply them.
     text = read_text(path).expandtabs(4)
+    # Only at the margin: a saved prompt, which is indented, may have a fence of its own.
+    if re.search(r"^(```|~~~)", text, re.MULTILINE):
+        try:
+            text, _ = unfenced(text)
+        except InputError as error:
+            raise InputError(f"{path}, {error}") from None
     if not text.strip():
         raise InputError(f"{path} is empty; write one `key: value` on each line")
     try:

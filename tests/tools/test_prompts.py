@@ -85,3 +85,82 @@ def test_what_would_be_misread_is_refused(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=message):
         read_prompts(tmp_path / name)
+
+
+def prompts_in(folder, name, text):
+    (folder / name).write_text(text)
+    return [tuple(row.values()) for row in read_prompts(folder / name)]
+
+
+@pytest.mark.parametrize("around", ["```{}\n{}\n```\n", "# Mine\nHere they are:\n\n~~~~ {}\n{}\n~~~~", "{1}\n```\n"])
+@pytest.mark.parametrize(
+    ("suffix", "text"),
+    [
+        ("txt", "a fox\na heron"),
+        ("md", "1. a fox\n2. a heron"),
+        ("md", "| prompt |\n|:---|\n| a fox |\n| a heron |"),
+        ("csv", "id,prompt\n1,a fox\n2,a heron"),
+        ("tsv", "prompt\tid\na fox\t1\na heron\t2"),
+        ("json", '[\n "a fox",\n "a heron"\n]'),
+        ("jsonl", '{"prompt": "a fox"}\n{"prompt": "a heron"}'),
+    ],
+)
+def test_a_code_fence_is_no_prompt(tmp_path, around, suffix, text):
+    for name in (f"prompts.{suffix}", "pasted.txt"):
+        assert prompts_in(tmp_path, name, around.format(suffix, text)) == [("a fox",), ("a heron",)]
+
+
+def test_a_fence_or_a_header_inside_a_cell_belongs_to_it(tmp_path):
+    text = 'prompt,kind\n"a sign:\n```\nprompt,seed\n```\nin red",x\na fox,prompt\n"quick, prompt, bold",y\n'
+    expected = ["a sign:\n```\nprompt,seed\n```\nin red", "a fox", "quick, prompt, bold"]
+    assert prompts_in(tmp_path, "rows.csv", text) == [(prompt,) for prompt in expected]
+
+
+PARTS = {
+    "prompt\na fox\na heron\n": [("a fox",), ("a heron",)],
+    "\ufeffPrompts\nrain\nsnow\n": [("rain",), ("snow",)],
+    "prompt,seed\nwaves,7\n": [("waves", 7)],
+    "sep=;\nSeed;Prompt\n8;a train, late\nTotal;\n": [("a train, late", 8)],
+    "id,prompt\n1,a kite\n": [("a kite",)],
+    "prompt\tnegative_prompt\na moth\tblur\n": [("a moth", "blur")],
+}
+
+
+@pytest.mark.parametrize("first", PARTS)
+@pytest.mark.parametrize("second", PARTS)
+def test_joined_tables_keep_every_row_under_its_own_header(tmp_path, first, second):
+    assert prompts_in(tmp_path, "all.csv", first + second) == list(dict.fromkeys(PARTS[first] + PARTS[second]))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("titled.csv", "My list\nExported 2025-05-01\nprompt\na fox\nMy list\nExported 2025-05-01\nprompt\na heron\n"),
+        ("total.csv", "prompt,notes\n# birds and beasts\na fox,3\na heron,4\nTotal,7\n"),
+        ("headed.txt", "prompt\na fox\nprompt\na heron\n"),
+        ("bullets.txt", "Prompts:\n- a fox\n- a heron\n"),
+    ],
+)
+def test_what_surrounds_the_prompts_is_left_out(tmp_path, name, text):
+    assert prompts_in(tmp_path, name, text) == [("a fox",), ("a heron",)]
+
+
+def test_a_seed_with_all_its_digits_may_have_an_exponent(tmp_path):
+    assert prompts_in(tmp_path, "rows.csv", "prompt,seed\na fox,1.234E+03\n") == [("a fox", 1234)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("remark.txt", "```\na fox\n```\nEnjoy!\n", "line 4: 'Enjoy!' is outside the code fence"),
+        ("yaml.txt", "```yaml\n- a fox\n```\n", "cannot be read from yaml"),
+        ("joined.txt", "a fox\na heron\nprompt,seed\nwaves,7\n", "line 2: 'a heron' stands above the header"),
+        ("joined.csv", "a fox,3\nprompt,seed\nwaves,7\n", "line 1: 'a fox,3' stands above the header"),
+        ("subtitle.csv", "Prompts\nfor the trailer\n\nprompt,seed\nwaves,7\n", "line 2: .* a title or a prompt"),
+        ("twice.json", '{"prompt": "a fox", "prompt": "a heron"}', "the key prompt twice"),
+        ("broken.txt", '[\n"a fox"\n"a heron"\n]', "line 3: not valid JSON"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_cause(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        prompts_in(tmp_path, name, text)

@@ -26,7 +26,7 @@ from sparse_dit.tools.accuracy.summary import save_clip_rows
 from sparse_dit.tools.accuracy.sweep import Sweep
 from sparse_dit.tools.loading.arguments import call_arguments, check_argument, parameters_of
 from sparse_dit.tools.loading.pictures import load_image
-from sparse_dit.tools.loading.prompts import SUFFIXES, read_prompts
+from sparse_dit.tools.loading.prompts import is_prompt_file, names_a_file, read_prompts
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.measuring.runner import Runner
 from sparse_dit.tools.output.environment import environment
@@ -34,7 +34,7 @@ from sparse_dit.tools.output.names import claim_free
 
 logger = logging.getLogger("sparse_dit")
 
-Prompts = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
+Prompts = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]]
 Config = ConfigSource | Mapping[str, Any]
 
 
@@ -54,7 +54,7 @@ def compare(
 
     Args:
         pipe: A diffusers pipeline, with whatever LoRAs, quantisation, cache or compilation it has.
-        prompts: A prompt, a list of them, or the path of a prompt file. An entry of the list may be a dict of its
+        prompts: A prompt, the path of a prompt file, or a list of those. An entry of the list may be a dict of its
             `prompt`, its `seed`, and arguments of the pipeline for that clip alone, such as `image`.
         configs: Names such as "fast", paths of YAML files, `SparseConfig`s, or dicts of settings.
         output: The folder for the report, and to resume from. By default, a new one under outputs/.
@@ -106,10 +106,19 @@ def _named_configs(configs: Config | Iterable[Config]) -> dict[SparseConfig, str
 
 
 def _rows(prompts: Prompts) -> list[dict[str, Any]]:
-    if isinstance(prompts, os.PathLike) or (isinstance(prompts, str) and prompts.lower().endswith(SUFFIXES)):
-        return read_prompts(prompts)
-    entries: list[Any] = [prompts] if isinstance(prompts, (str, Mapping)) else list(prompts)
-    rows = [dict(entry) if isinstance(entry, Mapping) else {"prompt": entry} for entry in entries]
+    if isinstance(prompts, str) and names_a_file(prompts):
+        prompts = Path(prompts)
+    entries: list[Any] = [prompts] if isinstance(prompts, (str, os.PathLike, Mapping)) else list(prompts)
+    rows: list[dict[str, Any]] = []
+    for entry in entries:
+        if isinstance(entry, os.PathLike) or (isinstance(entry, str) and is_prompt_file(entry)):
+            if not os.path.isfile(os.path.expanduser(entry)):
+                raise FileNotFoundError(
+                    f"there is no prompt file {os.fspath(entry)!r}; if it is a prompt, put it in a list"
+                )
+            rows += read_prompts(entry)
+        else:
+            rows.append(dict(entry) if isinstance(entry, Mapping) else {"prompt": entry})
     for row in rows:
         if not isinstance(row.get("prompt"), str):
             raise InputError(f"each prompt must be text, or a dict with a 'prompt'; got {parsing.shown(row)}")

@@ -79,8 +79,10 @@ def save_stage_plot(folder: Path, rows: Sequence[Row], heading: str) -> None:
     figure = Figure(figsize=(9, 1 + 0.28 * len(timed)), layout="constrained")
     figure.suptitle(heading, fontsize=9, wrap=True)
     axes, forms = figure.add_subplot(), list(dict.fromkeys(row.implementation for row in timed))
+    cases = (row.shape + ("" if row.sparsity is None else f" at {row.sparsity}") for row in timed)
     labels = [
-        f"{row.shape} at {row.sparsity}, {row.name.removeprefix('stage: ')}: {row.implementation}" for row in timed
+        f"{case}, {row.name.removeprefix('stage: ')}: {row.implementation}"
+        for case, row in zip(cases, timed, strict=True)
     ]
     colours = [f"C{forms.index(row.implementation)}" for row in timed]
     bars = axes.barh(range(len(timed)), [row.latency_ms or 0 for row in timed], color=colours, tick_label=labels)

@@ -2,42 +2,45 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import read_text
+from sparse_dit.text.markdown import unfenced
+from sparse_dit.tools.loading.prompt_tables import KNOWN, NAMES, Entries, as_header, table_entries
 from sparse_dit.tools.loading.request import Request
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 Row = dict[str, Any]
 """A `prompt`, and whichever other fields of `Request` its row gives."""
 
-# Each field's names in a file, the preferred first. VBench writes prompt_en and image_name.
-_NAMES = {
-    "prompt": ("prompt", "prompt_en", "prompts"),
-    "negative_prompt": ("negative_prompt",),
-    "image": ("image", "image_path", "image_name"),
-    "last_image": ("last_image",),
-    "seed": ("seed",),
-}
-_KNOWN = {name for names in _NAMES.values() for name in names}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 # Read line by line, these would become prompts full of brackets and keys.
 _UNREAD_SUFFIXES = (".yaml", ".yml", ".rtf", ".xlsx", ".xls", ".ods", ".docx")
+_SUFFIXES = (".txt", ".md", *_JSON_SUFFIXES, *_TABLE_SUFFIXES, *_UNREAD_SUFFIXES)
+_LIST_MARK = re.compile(r"([-*+\N{BULLET}]|\d{1,4}[.)])\s+")
 
-_Entries = list[tuple[str, Mapping[str, Any]]]
-"""Each row's place in the file, and its cells by name."""
+
+def names_a_file(text: str) -> bool:
+    """Whether text that could be a prompt or a path is a path: a file's that exists, or one that reads as no prompt."""
+    reads_as_a_path = text.lower().endswith(_SUFFIXES) or re.fullmatch(r"(~|\.\.?|[A-Za-z]:)?[/\\]\S*|\S+/", text)
+    return bool(reads_as_a_path) or os.path.isfile(os.path.expanduser(text))
+
+
+def is_prompt_file(text: str) -> bool:
+    """Whether text in the place of a prompt is the name of an existing file. A bare word is still a prompt."""
+    return bool(Path(text).suffix) and os.path.isfile(os.path.expanduser(text))
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[Row]:
@@ -55,31 +58,44 @@ def read_prompts(path: str | os.PathLike[str]) -> list[Row]:
         raise InputError(f"{path}, {error}") from None
     if not rows:
         raise InputError(f"{path} holds no prompts; write one on each line")
-    for name in sorted({name for _, cells in entries for name in cells} & set(Request.__dataclass_fields__) - _KNOWN):
+    for name in sorted({name for _, cells in entries for name in cells} & set(Request.__dataclass_fields__) - KNOWN):
         logger.warning("%s: %s cannot differ from row to row, so the file's is not used", path, name)
     return list(rows.values())
 
 
-def _entries(text: str, suffix: str) -> _Entries:
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return _json_entries(text)
+def _entries(text: str, suffix: str) -> Entries:
+    text, language = unfenced(text)
+    if f".{language}" in _UNREAD_SUFFIXES:
+        raise InputError(f"line 1: prompts cannot be read from {language}; save them as CSV, JSON or plain text")
+    if f".{language}" in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
+        suffix = f".{language}"
     # Notepad adds .txt to a name, and a spreadsheet's "text" is a table with tabs.
-    if re.match(r'\s*(\[\s*["{]|\{\s*")', text):
+    if suffix in _JSON_SUFFIXES or re.match(r'\s*([\[{]\s*\n|\[\s*"|\[?\s*\{\s*"prompt)', text):
+        return _json_entries(text)
+    # A prompt may itself be an object, of a scene and a style for example.
+    if re.match(r'\s*(\[\s*\{|\{\s*")', text):
         with suppress(InputError):
             return _json_entries(text)
     lines = text.split("\n")
-    header = _find_header(lines)
-    if suffix in (".csv", ".tsv"):
-        if header is None:
-            raise InputError(
-                "line 1: no column named prompt; add that header, or use a .txt file of one prompt on each line"
-            )
-        return _table_entries(lines, header)
-    if header is not None and len(header.named) > 1 and (header.separator == "\t" or header.known > 1):
-        return _table_entries(lines, header)
-    prompts = [_unquoted(line.strip()) for line in lines if not re.match(r"\s*(#+(\s|$)|$)", line)]
-    has_heading = bool(prompts) and parsing.normal_key(prompts[0]) in _NAMES["prompt"]
-    return [("", {"prompt": prompt}) for prompt in prompts[has_heading:]]
+    if suffix in _TABLE_SUFFIXES or any(map(_heads_a_table, lines)):
+        return table_entries(lines)
+    return [("", {"prompt": prompt}) for prompt in _listed_prompts(lines, is_markdown=suffix == ".md")]
+
+
+def _heads_a_table(line: str) -> bool:
+    """Whether a line of a text file is a header beyond doubt. A prompt may have that word between two commas."""
+    if (header := as_header(line)) is None or len(header.named) == 1:
+        return header is not None and header.separator == "|"
+    return header.known > 1 or header.separator in "\t|" or " " not in line.strip()
+
+
+def _listed_prompts(lines: list[str], is_markdown: bool) -> list[str]:
+    """One from each line, but for comments, rules, the heading "Prompts" and the marks of a list."""
+    texts = (_unquoted(line.strip()) for line in lines if not re.fullmatch(r"\s*(#+(\s.*)?|[-=*_]{3,})?\s*", line))
+    prompts = [text for text in texts if parsing.normal_key(text.removesuffix(":")) not in NAMES["prompt"]]
+    if is_markdown or (len(prompts) > 1 and all(map(_LIST_MARK.match, prompts))):
+        return [prompt[mark.end() :] if (mark := _LIST_MARK.match(prompt)) else prompt for prompt in prompts]
+    return prompts
 
 
 def _unquoted(line: str) -> str:
@@ -90,7 +106,7 @@ def _unquoted(line: str) -> str:
 def _row(place: str, cells: Mapping[str, Any], folder: Path) -> Row | None:
     """None for a row with nothing in the columns that we read."""
     row: Row = {}
-    for field, names in _NAMES.items():
+    for field, names in NAMES.items():
         values = (value.strip() if isinstance(value, str) else value for value in map(cells.get, names))
         if (value := next((value for value in values if value not in (None, "")), None)) is not None:
             row[field] = value
@@ -99,7 +115,7 @@ def _row(place: str, cells: Mapping[str, Any], folder: Path) -> Row | None:
     try:
         if "prompt" not in row:
             raise InputError(f"it has {' and '.join(row)} but no prompt; fill that in, or delete the row")
-        if re.search(r"\de", str(row.get("seed")), re.IGNORECASE):
+        if _is_rounded(str(row.get("seed"))):
             raise InputError(f"the seed {row['seed']} has been rounded; format that column as text, and type it again")
         checked = Request(**row)
     except InputError as error:
@@ -113,12 +129,18 @@ def _row(place: str, cells: Mapping[str, Any], folder: Path) -> Row | None:
     return row
 
 
-def _json_entries(text: str) -> _Entries:
-    entries: _Entries = []
+def _is_rounded(seed: str) -> bool:
+    """A spreadsheet saves a long number as 1.23457E+11."""
+    is_scientific = re.fullmatch(r"\d+(\.\d+)?e[+-]?\d{1,3}", seed, re.IGNORECASE)
+    return bool(is_scientific) and int(Decimal(seed).as_tuple().exponent) > 0
+
+
+def _json_entries(text: str) -> Entries:
+    entries: Entries = []
     for number, item in enumerate((item for value in _json_values(text) for item in _listed(value)), start=1):
         item = {"prompt": item} if isinstance(item, str) else item
         cells = {parsing.normal_key(key): value for key, value in item.items()} if isinstance(item, dict) else {}
-        if cells.keys().isdisjoint(_NAMES["prompt"]):
+        if cells.keys().isdisjoint(NAMES["prompt"]):
             raise InputError(f'entry {number}: {parsing.shown(item)} is neither text nor an object with a "prompt"')
         entries.append((f"entry {number}", cells))
     return entries
@@ -126,71 +148,34 @@ def _json_entries(text: str) -> _Entries:
 
 def _json_values(text: str) -> Iterator[Any]:
     """The values one after another: a JSON file has one, and JSON Lines one on each line."""
-    decoder, position = json.JSONDecoder(strict=False), 0
+    decoder, position = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats), 0
     while start := re.compile(r"\S").search(text, position):
         try:
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise InputError(f"line {error.lineno}: not valid JSON ({error.msg})") from None
+        except InputError as error:
+            line = text.count("\n", 0, start.start()) + 1
+            raise InputError(f"line {line}: {error}") from None
         except (RecursionError, ValueError):
             raise InputError("line 1: not a list of prompts; is it the right file?") from None
         yield value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON's own rule, that the last of two equal keys wins, would drop a prompt."""
+    names = [parsing.normal_key(key) for key, _ in pairs]
+    for name in sorted(KNOWN):
+        if names.count(name) > 1:
+            raise InputError(f"an object has the key {name} twice; give each prompt an object of its own")
+    return dict(pairs)
 
 
 def _listed(value: Any) -> list[Any]:
     """The entries of a list, or of an object that wraps one as {"prompts": [...], "seed": 1} does."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            if parsing.normal_key(key) in _NAMES["prompt"] and isinstance(inner, list):
+            if parsing.normal_key(key) in NAMES["prompt"] and isinstance(inner, list):
                 shared = {name: cell for name, cell in value.items() if name != key}
                 return [shared | (item if isinstance(item, dict) else {"prompt": item}) for item in inner]
     return value if isinstance(value, list) else [value]
-
-
-class _Header(NamedTuple):
-    line: int
-    separator: str
-    cells: list[str]
-
-    @property
-    def named(self) -> list[str]:
-        return list(filter(None, self.cells))
-
-    @property
-    def known(self) -> int:
-        return len(_KNOWN.intersection(self.cells))
-
-
-def _find_header(lines: list[str]) -> _Header | None:
-    """Of the lines with a prompt column, the one that names the most: a title above it may well be "Prompts"."""
-    headers = (
-        _Header(number, separator, [parsing.normal_key(cell.strip(' "\t')) for cell in line.split(separator)])
-        for number, line in enumerate(lines, start=1)
-        if "prompt" in line.lower()
-        for separator in ",;\t|"
-    )
-    found = [header for header in headers if not set(header.cells).isdisjoint(_NAMES["prompt"])]
-    return max(found, key=lambda header: (header.known, "prompts" not in header.cells, len(header.named)), default=None)
-
-
-def _table_entries(lines: list[str], header: _Header) -> _Entries:
-    for name in _KNOWN:
-        if header.cells.count(name) > 1:
-            raise InputError(f"line {header.line}: two columns are named {name}; rename one")
-    # Below a lone name, cells to its right mean that it was a title, or that a prompt was split at a comma.
-    width = len(header.cells) if len(header.named) > 1 else header.cells.index(header.named[0]) + 1
-    body = io.StringIO("\n".join(lines[header.line :]))
-    rows, entries = csv.reader(body, delimiter=header.separator, skipinitialspace=True, strict=True), []
-    try:
-        for row in rows:
-            if any(cell.strip() for cell in row[width:]):
-                raise csv.Error("more cells than the header has")
-            # Joined files repeat their header.
-            if [parsing.normal_key(cell) for cell in row if cell.strip()] != header.named:
-                entries.append((f"line {header.line + rows.line_num}", dict(zip(header.cells, row, strict=False))))
-    except csv.Error as error:
-        raise InputError(
-            f"line {header.line + rows.line_num}: {error}; name every column, put double quotes around a prompt that "
-            f"has {header.separator!r} in it, and double any quotes inside"
-        ) from None
-    return list(entries)
