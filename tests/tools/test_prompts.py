@@ -137,6 +137,7 @@ def test_joined_tables_keep_every_row_under_its_own_header(tmp_path, first, seco
     [
         ("titled.csv", "My list\nExported 2025-05-01\nprompt\na fox\nMy list\nExported 2025-05-01\nprompt\na heron\n"),
         ("total.csv", "prompt,notes\n# birds and beasts\na fox,3\na heron,4\nTotal,7\n"),
+        ("numbered.csv", "id,prompt\n# 1,a fox\n# 2,a heron\n"),
         ("headed.txt", "prompt\na fox\nprompt\na heron\n"),
         ("bullets.txt", "Prompts:\n- a fox\n- a heron\n"),
     ],

@@ -26,8 +26,9 @@ KNOWN = {name for names in NAMES.values() for name in names}
 Entries = list[tuple[str, Mapping[str, Any]]]
 """Each row's place in the file, and its cells by name."""
 
-# Empty cells, the rule under a Markdown table's header, Excel's hint of the separator, or a comment.
-_NO_CONTENT = re.compile(r'[\s,;|"]*|[\s|:]*---[\s|:-]*|"?sep=."?\s*|\s*#+(\s.*)?')
+# Empty cells, the rule under a Markdown table's header, or Excel's hint of the separator.
+_NO_CONTENT = re.compile(r'[\s,;|"]*|[\s|:]*---[\s|:-]*|"?sep=."?\s*')
+_COMMENT = re.compile(r"\s*#+(\s.*)?")
 _SUBTITLE = re.compile(
     r'^"?(exported|generated|created|updated|date|author|source|version|by)\b|\d+[-/.]\d+[-/.]\d+', re.IGNORECASE
 )
@@ -82,6 +83,8 @@ def table_entries(lines: Sequence[str]) -> Entries:
             for name in sorted(KNOWN):
                 if header.cells.count(name) > 1:
                     raise InputError(f"line {index + 1}: two columns are named {name}; rename one")
+        elif _COMMENT.fullmatch(line) and header.separator not in line.rstrip(header.separator):
+            logger.warning("line %d of the prompts is a comment, and is skipped", index + 1)
         elif not _NO_CONTENT.fullmatch(line) and not (line in titles and _precedes_a_header(lines, index)):
             row, length = _read_row(lines, index, header)
             if len(header.named) > 1 and re.fullmatch(r"(grand )?totals?:?", next(filter(None, row), "").lower()):
@@ -111,7 +114,7 @@ def _first_header(lines: Sequence[str]) -> int:
 
 
 def _reads_as_a_title(line: str) -> bool:
-    return bool(_NO_CONTENT.fullmatch(line) or _SUBTITLE.search(line))
+    return bool(_NO_CONTENT.fullmatch(line) or _COMMENT.fullmatch(line) or _SUBTITLE.search(line))
 
 
 def _title_or_prompt(index: int, lines: Sequence[str]) -> InputError:
@@ -123,7 +126,9 @@ def _title_or_prompt(index: int, lines: Sequence[str]) -> InputError:
 
 def _titles(lines: Sequence[str], header: Header) -> set[str]:
     """The lines above the first header. Raises ValueError where they could be the rows of a file that has none."""
-    written = {index: line for index, line in enumerate(lines) if not _NO_CONTENT.fullmatch(line)}
+    written = {
+        index: line for index, line in enumerate(lines) if not (_NO_CONTENT.fullmatch(line) or _COMMENT.fullmatch(line))
+    }
     for position, (index, line) in enumerate(written.items()):
         cells = dict(zip(header.cells, line.split(header.separator), strict=False))
         has_seed = cells.get("seed", "").strip().isdecimal()
