@@ -3,15 +3,18 @@ import shutil
 from dataclasses import replace
 
 import diffusers
+import numpy as np
 import pytest
 import saved_pipes
 import torch
+from PIL import Image
 
 from sparse_dit import backends
 from sparse_dit.tools.loading import checkpoints as loading
 from sparse_dit.tools.loading import devices
 from sparse_dit.tools.loading.calling import frame_rate, generate_clip
 from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.video import Clip, write_clip
 
 
 @pytest.fixture(scope="module")
@@ -185,3 +188,46 @@ def test_another_models_lora_is_refused(details, models, tmp_path):
     lora = saved_pipes.save_lora(tmp_path / "other.safetensors", **details)
     with pytest.raises(ValueError, match=r"other\.safetensors does not fit"):
         loading.load_pipeline(loading.resolve(Request(models("wan_t2v"), lora=lora)))
+
+
+def cogvideox_15(parent, pipeline, sample=(300, 300)):
+    config = {"patch_size_t": 2, "sample_height": sample[0], "sample_width": sample[1]}
+    return checkpoint(parent, "1.5", pipeline, COGVIDEOX, config)
+
+
+@pytest.mark.parametrize(
+    ("picture", "sample", "expected"),
+    [
+        ((1920, 1080), (300, 300), (1360, 768)),
+        ((640, 480), (300, 300), (1024, 768)),
+        ((90, 160), (300, 300), (768, 1360)),
+        ((300, 100), (96, 170), (1360, 768)),
+        ((90, 160), (96, 170), (768, 768)),
+    ],
+)
+def test_cogvideox_15_keeps_to_its_short_side_and_its_rotary_table(picture, sample, expected, tmp_path):
+    Image.new("RGB", picture).save(tmp_path / "a.png")
+    model = cogvideox_15(tmp_path, "CogVideoXImageToVideoPipeline", sample)
+    found = loading.resolve(Request(model, image=tmp_path / "a.png")).request
+    assert (found.width, found.height) == expected
+    with pytest.raises(ValueError, match=f"a height of up to {8 * sample[0]}"):
+        loading.resolve(replace(found, height=8 * sample[0] + 16))
+
+
+def test_cogvideox_15_takes_its_length_from_a_video(tmp_path):
+    write_clip(tmp_path / "in.mp4", Clip(np.zeros((3, 16, 32, 3), np.uint8), 8))
+    model = cogvideox_15(tmp_path, "CogVideoXVideoToVideoPipeline")
+    found = loading.resolve(Request(model, call=f"video={tmp_path / 'in.mp4'}")).request
+    assert (found.height, found.width, found.frames) == (768, 1360, None)
+
+
+@pytest.mark.parametrize(
+    ("rotary", "scheduler", "call"), [(True, "DPM", ("use_dynamic_cfg=true",)), (False, "DDIM", ())]
+)
+def test_cogvideox_is_loaded_as_its_publisher_does(rotary, scheduler, call, models, tmp_path):
+    config = shutil.copytree(models("cogvideox"), tmp_path / "model") / "transformer" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rotary_positional_embeddings": rotary}))
+    plan = loading.resolve(Request(tmp_path / "model"))
+    pipe = loading.load_pipeline(plan)
+    assert (type(pipe.scheduler).__name__, plan.request.call) == (f"CogVideoX{scheduler}Scheduler", call)
+    assert pipe.vae.use_tiling and pipe.vae.use_slicing

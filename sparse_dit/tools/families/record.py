@@ -36,9 +36,16 @@ class Recipe:
     float16_parts: tuple[str, ...] = ()
     """Parts that stay in float16 beside a bfloat16 transformer."""
     tiled_vae: bool = False
+    sliced_vae: bool = False
+    scheduler: Part | None = None
+    """Takes the place of the checkpoint's own, whose configuration it inherits."""
     guidance_argument: str = "guidance_scale"
     one_size: bool = False
     """Its positions are learned, so it cannot follow a picture's proportions."""
+    short_side: int | None = None
+    """In pixels, where a clip from a picture must have it. The long side is then at most the published width."""
+    largest_size: Callable[[Checkpoint], Mapping[str, int]] = lambda _: {}
+    """The most `height` and `width` that it has positions for."""
     image_pipeline: str | None = None
     """The class that runs the same weights from a picture, where the checkpoint names one that takes only text."""
     needs_last_image: bool = False
@@ -57,7 +64,7 @@ class Variant:
         if not (checkpoint.pipeline.startswith(self.pipeline) and self.when(checkpoint)):
             return recipe
         published = {**recipe.published, **self.changes.get("published", {})}
-        return replace(recipe, **self.changes | {"published": published})
+        return replace(replace(recipe, **self.changes), published=published)
 
 
 @dataclass(frozen=True)

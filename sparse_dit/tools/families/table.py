@@ -110,12 +110,31 @@ def _is_cogvideox_15(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.transformer.get("patch_size_t"))
 
 
+def _cogvideox_15_largest_size(checkpoint: Checkpoint) -> dict[str, int]:
+    """Its rotary table is cut from one of the sample size, which is in latents of 8 pixels."""
+    sample = {side: checkpoint.transformer.get(f"sample_{side}") for side in ("height", "width")}
+    return {side: 8 * latents for side, latents in sample.items() if latents}
+
+
 _COGVIDEOX = Family(
     "CogVideoX",
-    Recipe(fps=8),
+    Recipe(fps=8, tiled_vae=True, sliced_vae=True),
     (
         Variant("CogVideoX", _is_cogvideox_2b, dtype="float16"),
-        Variant("CogVideoX", _is_cogvideox_15, fps=16, published={"height": 768, "width": 1360, "frames": 81}),
+        Variant(
+            "CogVideoX",
+            lambda c: not _is_cogvideox_2b(c),
+            scheduler=Part("CogVideoXDPMScheduler", {"timestep_spacing": "trailing"}),
+            published={"call": ("use_dynamic_cfg=true",)},
+        ),
+        Variant(
+            "CogVideoX",
+            _is_cogvideox_15,
+            fps=16,
+            short_side=768,
+            largest_size=_cogvideox_15_largest_size,
+            published={"height": 768, "width": 1360, "frames": 81},
+        ),
     ),
     shapes={"cogvideox-5b": Shape(48, (13, 30, 45), 64, text_tokens=226, text_first=True)},
     blueprints={

@@ -41,16 +41,20 @@ def parameters_of(pipeline_class: type) -> dict[str, inspect.Parameter]:
 def with_defaults(pipeline_class: type, request: Request, published: Mapping[str, Any] | None = None) -> Request:
     """`request` filled in from the `published` values, and then from the pipeline's signature, and checked."""
     parameters, names = parameters_of(pipeline_class), _argument_names(pipeline_class)
-    defaults = {
+    defaults: dict[str, Any] = {
         option: parameters[name].default
         for option, name in names.items()
         if name in parameters and isinstance(parameters[name].default, (int, float))
     } | dict(published or {})
     # A second guidance scale was published to go with the first.
     call = [entry for entry in defaults.pop("call", ()) if request.guidance is None or "guidance" not in entry]
+    size_for = defaults.pop("size_for", lambda image: size_like(image, area=defaults["height"] * defaults["width"]))
     is_free = request.height is request.width is None and not class_recipe(pipeline_class).one_size
     if request.image is not None and is_free and {"height", "width"} <= set(defaults):
-        defaults |= size_like(load_image(request.image), area=defaults["height"] * defaults["width"])
+        defaults |= size_for(load_image(request.image))
+    # A pipeline that edits a video takes its length from that.
+    if names["frames"] not in parameters:
+        defaults.pop("frames", None)
     missing = {key: value for key, value in defaults.items() if getattr(request, key) is None}
     request = replace(request, **missing, call=(*call, *request.call))
     call_arguments(pipeline_class, request)
@@ -108,6 +112,12 @@ def named_files(request: Request) -> dict[str, str]:
     """The paths of the pictures and videos among them."""
     texts = {name: value for name, value in call_values(request).items() if isinstance(value, str)}
     return {name: os.path.expanduser(text) for name, text in texts.items() if name.endswith(("image", "video"))}
+
+
+def input_files(request: Request) -> list[str]:
+    """The paths of all the request's pictures and videos that exist."""
+    paths = request.image, request.last_image, *named_files(request).values()
+    return [path for path in paths if path is not None and os.path.exists(path)]
 
 
 def is_for_guider(pipeline_class: type, option: str) -> bool:

@@ -23,7 +23,7 @@ from sparse_dit.tools.families.table import recipe_for
 from sparse_dit.tools.loading.arguments import with_defaults
 from sparse_dit.tools.loading.devices import choose_device, default_dtype, make_current
 from sparse_dit.tools.loading.loras import Lora, find_loras, load_loras
-from sparse_dit.tools.loading.published import class_recipe, published_values
+from sparse_dit.tools.loading.published import class_recipe, pipeline_recipe, prepare_vae, published_values
 from sparse_dit.tools.loading.request import Request, check_prompts
 from sparse_dit.tools.loading.user_setup import Setup, find_setup
 
@@ -102,8 +102,9 @@ def load_pipeline(plan: Plan) -> Any:
             pipe = plan.pipeline_class.from_pretrained(plan.request.model, **{_DTYPE_KEYWORD: dtypes})
         except (ValueError, SafetensorError) as error:
             raise InputError(f"--model: {plan.request.model} cannot be loaded: {error}") from error
-    if recipe.tiled_vae:
-        pipe.vae.enable_tiling()
+    prepare_vae(getattr(pipe, "vae", None), recipe)
+    if (scheduler := pipeline_recipe(pipe).scheduler) is not None:
+        pipe.scheduler = getattr(diffusers, scheduler.name).from_config(pipe.scheduler.config, **scheduler.config)
     make_current(plan.device)
     # Before it moves to the device, which may have room for it only once it is quantised.
     pipe = customise(pipe, plan)
@@ -127,6 +128,9 @@ def _filled_in(request: Request, pipeline_class: type, checkpoint: Checkpoint) -
     request = with_defaults(pipeline_class, request, published_values(checkpoint))
     check_prompts(request)
     recipe = recipe_for(checkpoint)
+    for side, most in recipe.largest_size(checkpoint).items():
+        if (getattr(request, side) or 0) > most:
+            raise InputError(f"{request.model} has positions for a {side} of up to {most}; lower --{side}")
     if recipe.needs_last_image and request.last_image is None:
         raise InputError(f"{request.model} runs from a first frame to a last one; add --last-image FILE")
     if recipe.refuses_last_image and request.last_image is not None:

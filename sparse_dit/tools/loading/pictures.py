@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -39,6 +40,12 @@ def load_video(path: str) -> list[Image.Image]:
         return [frame.convert("RGB") for frame in read_frames(os.path.abspath(path))]
     except (OSError, ValueError, TypeError):
         raise InputError(f"cannot read {path!r} as a video; give an MP4 or GIF file") from None
+
+
+def size_by_short_side(image: Image.Image, short: int, most: Mapping[str, int], step: int) -> dict[str, int]:
+    """The picture's proportions with a short side of `short`, as far as `most` allows each side."""
+    scale = short / min(image.size) / step
+    return {side: min(round(getattr(image, side) * scale), most[side] // step) * step for side in ("height", "width")}
 
 
 def size_like(image: Image.Image, area: int) -> dict[str, int]:

@@ -12,7 +12,7 @@ from sparse_dit.text.errors import InputError
 from sparse_dit.text.parsing import parse_choice
 from sparse_dit.tools.families.record import Blueprint, Part
 from sparse_dit.tools.families.table import FAMILIES
-from sparse_dit.tools.loading.published import class_recipe
+from sparse_dit.tools.loading.published import class_recipe, prepare_vae
 
 if TYPE_CHECKING:
     import torch
@@ -58,8 +58,7 @@ def build_pipeline(blueprint: Blueprint, device: torch.device, dtype: torch.dtyp
     recipe = class_recipe(pipeline_class)
     for name, model in models.items():
         _fill(model, device, torch.float32 if name in recipe.float32_parts else dtype, generator)
-    if recipe.tiled_vae:
-        models["vae"].enable_tiling()
+    prepare_vae(models["vae"], recipe)
     return pipeline_class(**models, **tokenizers, scheduler=from_diffusers(blueprint.scheduler))
 
 
