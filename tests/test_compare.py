@@ -1,11 +1,15 @@
 """`compare`, and the manual's serving recipe through both it and `sparse-dit accuracy`."""
 
 import csv
+import json
 import re
 import runpy
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import saved_pipes
 import tiny_pipes
@@ -14,6 +18,7 @@ from PIL import Image
 
 from sparse_dit import SparseAttnProcessor, SparseConfig, compare
 from sparse_dit.cli import main
+from sparse_dit.demo.pipeline import DemoPipeline
 from sparse_dit.tools.measuring.runner import Runner
 
 SPARSE = {"sparsity": 0.4, "min_tokens": 0, "sink_frames": 0, "dense_layers": 0}
@@ -148,3 +153,95 @@ def test_a_mistake_is_refused_before_anything_is_made(wan, arguments, message):
     with pytest.raises(ValueError, match=message):
         compare(wan[0], **{"prompts": ["a"], **arguments})
     assert not Path("outputs").exists()
+
+
+TINY = {"num_frames": 1, "height": 24, "width": 24, "num_inference_steps": 1}
+
+
+@pytest.fixture
+def demo():
+    pipe = DemoPipeline.load()
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+@pytest.mark.parametrize("given", ["prompts.md", "prompts", "my prompts.list", ["prompts.md"], [Path("prompts")]])
+def test_the_name_of_a_file_gives_its_prompts(demo, given):
+    Path(given if isinstance(given, str) else given[0]).write_text("red ball\nblue star\n")
+    compare(demo, given, SPARSE, "out", **TINY)
+    assert [row[0] for row in figures("out")] == ["red ball", "blue star"]
+
+
+@pytest.mark.parametrize("name", ["absent.md", "absent.xlsx", "./absent", "data/"])
+def test_the_name_of_a_missing_file_is_no_prompt(demo, name):
+    with pytest.raises(FileNotFoundError, match="there is no prompt file"):
+        compare(demo, name, SPARSE, "out", **TINY)
+
+
+@pytest.mark.parametrize("parts", ["dense", "clips", "report.html results.csv", "dense clips report.html"])
+def test_what_was_deleted_is_made_again(demo, parts):
+    compare(demo, "red ball", SPARSE, "out", **TINY)
+    before, names = figures("out"), sorted(Path("out").rglob("*"))
+    for path in (Path("out", part) for part in parts.split()):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    compare(demo, "red ball", SPARSE, "out", **TINY)
+    assert (figures("out"), sorted(Path("out").rglob("*"))) == (before, names)
+    assert "data:image/png" in Path("out/report.html").read_text()
+
+
+def test_other_weights_are_noticed_with_no_dense_clip_left_and_with_new_prompts(demo):
+    compare(demo, "red ball", SPARSE, "out", **TINY)
+    shutil.rmtree("out/dense")
+    compare(demo, "blue star", SPARSE, "out", **TINY)
+    assert len(json.loads(Path("out/results.json").read_text())["dense"]) == 2
+    shutil.rmtree("out/dense")
+    demo.transformer.proj_out.weight.data *= 0.5
+    with pytest.raises(ValueError, match="the weights, a LoRA or the set-up have changed"):
+        compare(demo, "green ring", SPARSE, "out", **TINY)
+
+
+def as_an_earlier_release_saved_it():
+    results = json.loads(Path("out/results.json").read_text())
+    del results["has_audio"], results["written"]
+    for dense in results["dense"].values():
+        del dense["digest"]
+    for entry in [*results["floor"].values(), *(c for e in results["sparse"].values() for c in e["clips"].values())]:
+        entry.pop("audio_psnr_db", None)
+    Path("out/results.json").write_text(json.dumps(results))
+    for path in Path("out/dense").iterdir():
+        np.savez(path, frames=np.load(path)["frames"])
+
+
+def test_results_that_nothing_vouches_for_are_kept_apart_and_made_again(demo):
+    compare(demo, "red ball", SPARSE, "out", **TINY)
+    as_an_earlier_release_saved_it()
+    shutil.rmtree("out/dense")
+    compare(demo, "red ball", SPARSE, "out", **TINY)
+    assert figures("out") == figures("out/earlier") and len(list(Path("out/dense").iterdir())) == 1
+
+
+def test_rows_that_differ_only_in_a_numpy_number_are_two_clips(demo):
+    compare(demo, [{"prompt": "red ball", "guidance_scale": np.float32(x)} for x in (1, 3)], SPARSE, "out", **TINY)
+    assert len(figures("out")) == 2
+
+
+def test_sound_is_measured_and_counts_for_min_psnr_in_new_and_earlier_folders(wan, monkeypatch):
+    (pipe, kwargs), clip = wan, Runner.clip
+    kwargs |= {"seeds": [0, 1], "height": 128}
+
+    def with_sound(self):
+        """A level of 0.5, which sparse attention moves by a tenth for one seed and a hundredth for the other."""
+        made, seconds = clip(self)
+        error = ("progress_bar" in vars(self.pipe)) * (0.05, 0.005)[self.request.seed]
+        return replace(made, audio=np.full((2, 80), 0.5 + error, np.float32), sample_rate=8000), seconds
+
+    monkeypatch.setattr(Runner, "clip", with_sound)
+    for _ in ("new", "earlier"):
+        (row,) = table = compare(pipe, "a", SPARSE, "out", min_psnr=21, **kwargs)
+        assert (row["audio_psnr_db"], row["worst_audio_psnr_db"]) == pytest.approx((30, 20), abs=1e-3)
+        assert row["worst_psnr_db"] > 21 and table.best is None
+        assert "audio PSNR" in str(table) and "audio 20.0 dB" in table.report.read_text()
+        with open("out/results.csv", encoding="utf-8-sig") as file:
+            assert [round(float(each["audio_psnr_db"])) for each in csv.DictReader(file)] == [20, 40]
+        as_an_earlier_release_saved_it()
+    assert compare(pipe, "a", SPARSE, "out", min_psnr=19, **kwargs).best == SparseConfig(**SPARSE)

@@ -14,6 +14,7 @@ from sparse_dit.config import SparseConfig
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy import grid
 from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.output.digests import digest, file_digest
 
 if TYPE_CHECKING:
     from sparse_dit.tools.accuracy.identity import Case
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--min-psnr",
         metavar="DB",
-        help="write the fastest config whose worst clip reaches this as best.yaml; exit 1 if none does",
+        help="write as best.yaml the fastest config whose every clip, and its sound, reaches this; exit 1 if none does",
     )
     group.add_argument(
         "--output",
@@ -75,15 +76,18 @@ def run(args: argparse.Namespace) -> int:
     lpips, machine = load_lpips() if args.lpips else None, environment(plan.device)
     cases = {_case(each, request): each for each in plan.requests}
     fixed = identity.model_conditions(plan, _shared(plan, request)) | identity.machine_conditions(machine)
-    name = f"accuracy-{Path(fixed['model']).name}-{identity.digest(fixed)[:6]}"
+    name = f"accuracy-{Path(fixed['model']).name}-{digest(fixed)[:6]}"
     folder = Path(args.output or f"outputs/{name}").expanduser()
     with open_store(folder, fixed, machine) as store, warnings_only():
         sweep = Sweep(store, list(cases), dict.fromkeys(configs), lpips, args.per_layer)
+        store.note_reads(identity.other_model_files(plan))
         made = sum(len(sweep.clips(config)) for config in configs)
         if store.is_verified:
             announce(f"{made} of {len(cases) * len(configs)} sparse clips are already in {folder}")
+        store.note_loading(identity.loading_digest(), has_setup=plan.setup is not None)
         if not sweep.is_finished():
             pipe = loading.load_pipeline(plan)
+            store.note_reads(plan.setup.reads if plan.setup else ())
             if request.compile:
                 compile_blocks(pipe)
             for _ in sweep.run({case: Runner(pipe, plan.device, each) for case, each in cases.items()}, announce):
@@ -95,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _case(request: Request, flagged: Request) -> Case:
     """The clip of one row. What the flags give to every row is among the folder's conditions instead."""
-    from sparse_dit.tools.accuracy.identity import Case, digest, file_digest
+    from sparse_dit.tools.accuracy.identity import Case
 
     own = {name: getattr(request, name) for name in _OF_A_ROW if getattr(request, name) != getattr(flagged, name)}
     inputs = {name: file_digest(value) if name.endswith("image") else value for name, value in own.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import time
 from contextlib import nullcontext
@@ -15,7 +14,6 @@ from sparse_dit.cli.measuring import show, with_a_prompt
 from sparse_dit.config import SparseConfig
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
-from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.loading.request import Request, check_prompts
 
 if TYPE_CHECKING:
@@ -51,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
     from sparse_dit.tools.loading import calling, distributed
     from sparse_dit.tools.loading import checkpoints as loading
+    from sparse_dit.tools.loading.arguments import input_files
     from sparse_dit.tools.loading.devices import check_backend
     from sparse_dit.tools.measuring.stacks import compile_blocks
     from sparse_dit.tools.output.destination import choose_destination
@@ -83,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
             clip = calling.generate_clip(pipe, each)
             seconds = time.perf_counter() - began
             if destination is not None:
-                with destination.claimed() as files:
+                with destination.claimed(input_files(each)) as files:
                     _save(files, clip, each, config, processor.stats(), seconds, degree)
                 _report(files, clip, config, processor.stats(), seconds)
     return 0
@@ -125,7 +124,7 @@ def _save(
         "ulysses": degree,
         "environment": environment(request.device or "cpu"),
     }
-    write_atomic(destination.stats, json.dumps(record, indent=2) + "\n")
+    destination.write_stats(record)
 
 
 def _with_absolute_paths(request: Request) -> Request:

@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from sparse_dit.tools.kernels import report
+    from sparse_dit.tools.kernels.bench import Row
     from sparse_dit.tools.kernels.sweep import run_sweep
     from sparse_dit.tools.loading.devices import check_backend, choose_device, default_dtype, make_current
     from sparse_dit.tools.output.environment import environment
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     for config in sweep.configs:
         check_backend(make_config(config).backend)
     dtype = request.dtype or default_dtype(device)
-    folder = args.output or claim_free(Path("outputs/kernels"), Path.mkdir)
+    folder = args.output.expanduser() if args.output else claim_free(Path("outputs/kernels"), Path.mkdir)
     folder.mkdir(parents=True, exist_ok=True)
     record = environment(device)
     used = "torch", *{"cuda": ("triton", "cudnn"), "cpu": ("llvmlite",)}.get(device.type, ("torch-npu",))
@@ -68,8 +69,10 @@ def run(args: argparse.Namespace) -> int:
     heading = f"{name}, {versions}, {dtype}, random inputs; ordering averaged over a {sweep.steps}-step run"
     conditions = {"device": name, "versions": versions, "dtype": dtype, "steps": sweep.steps, "border": sweep.border}
 
-    rows = []
+    rows: list[Row] = []
     for row in run_sweep(sweep, device, getattr(torch, dtype)):
+        if not rows:
+            report.keep_earlier_files(folder)
         rows.append(row)
         report.save_figures(folder, rows, heading, conditions)
         result = row.note if row.latency_ms is None else f"{row.latency_ms:.3f} ms"

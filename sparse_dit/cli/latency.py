@@ -15,7 +15,7 @@ from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.loading.random_weights import BLUEPRINTS, blueprint_name
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.output.destination import check_output
-from sparse_dit.tools.output.names import claim_free
+from sparse_dit.tools.output.names import claim_free, set_aside
 
 if TYPE_CHECKING:
     from sparse_dit.tools.measuring.runner import Runner
@@ -72,9 +72,11 @@ def run(args: argparse.Namespace) -> int:
     protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
     runner = _load(request) if blueprint is None else _build(blueprint, request)
     with warnings_only(), suspended(runner.pipe):
-        for results in measure_latency(runner, config, protocol, announce):
-            if is_folder:
-                path, is_folder = claim_free(path / "latency.json"), False
+        for number, results in enumerate(measure_latency(runner, config, protocol, announce)):
+            if number == 0 and is_folder:
+                path = claim_free(path / "latency.json")
+            elif number == 0:
+                set_aside(path)
             write_atomic(path, json.dumps(results, indent=1) + "\n")
             mode, trials = list(results["modes"].items())[-1]
             if len(trials["sparse"]) == protocol.repeats:

@@ -15,6 +15,7 @@ from PIL import Image
 from sparse_dit import SparseConfig
 from sparse_dit.cli import main
 from sparse_dit.config import read_config
+from sparse_dit.demo.vocabulary import DEFAULT_PROMPT
 from sparse_dit.tools.loading import checkpoints as loading
 
 SMALL_DEMO = ["--frames", "4", "--height", "72", "--width", "96", "--steps", "2", "--min-tokens", "0", "--device=cpu"]
@@ -133,6 +134,7 @@ def test_a_run_that_should_have_been_sparse_says_so(settings, warned, capsys):
     [
         (None, ["--sparsity", "1"], "below 1"),
         (None, ["--prompt", "a red cat"], "ball, square, triangle"),
+        (None, ["--prompt", "notes.txt"], "use --prompts"),
         (None, ["--negative-prompt", "blurry", "--guidance", "2"], "'blurry'"),
         (None, ["--negative-prompt", "blue"], "raise --guidance"),
         (None, ["--height", "100"], "96 or 102"),
@@ -202,3 +204,18 @@ class TestUlysses:
         assert record()["stats"]["sparse_calls"] == record("one")["stats"]["sparse_calls"] == 5
         split, whole = (np.asarray(Image.open(path), dtype=int) for path in ("outputs/clip.png", "one.png"))
         assert np.abs(split - whole).max() <= 1
+
+
+def test_the_demos_default_prompt_is_printed_and_saved(capsys):
+    assert main(["generate", "--frames=1", "--height=12", "--width=12", "--steps=1"]) == 0
+    printed = capsys.readouterr().out
+    assert f"{DEFAULT_PROMPT!r}, seed 0" in printed and "None" not in printed
+    assert read_config("outputs/clip.settings.yaml").generation["prompt"] == DEFAULT_PROMPT
+
+
+def test_an_earlier_clip_that_is_this_ones_picture_is_kept(models):
+    flags = ["--model", models("wan_ti2v"), "--prompt=a", *TINY, "--frames=1", "--output=still.png"]
+    assert main(["generate", *flags]) == 0
+    first = Path("still.png").read_bytes()
+    assert main(["generate", *flags, "--image=still.png"]) == 0
+    assert Path("still-earlier-1.png").read_bytes() == first

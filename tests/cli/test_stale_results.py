@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import sys
 from importlib import metadata
 from pathlib import Path
 
 import diffusers
 import huggingface_hub
 import pytest
+import safetensors.torch
 import saved_pipes
+import torch
 
 from sparse_dit.cli import main
+from sparse_dit.tools.accuracy import identity
+from sparse_dit.tools.loading import checkpoints
 
 FLAGS = ["--prompt=cat", "--frames=1", "--height=32", "--width=32", "--steps=1", "--guidance=1", "--sparsity=0.4"]
 
@@ -101,3 +106,82 @@ def test_the_cpu_kernels_compiler_outdates_no_dense_clip(model, accuracy, monkey
     installed = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "99" if name == "llvmlite" else installed(name))
     assert accuracy(model) == REUSED
+
+
+def test_a_tokenizer_that_changed_outdates_the_clips(model, accuracy):
+    assert [accuracy(model), accuracy(model)] == [MADE, REUSED]
+    tokenizer = model / "tokenizer" / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace('"z":', '"Z":'))
+    assert [accuracy(model), accuracy(model)] == [MADE, REUSED]
+    assert Path("out/earlier/results.json").is_file()
+
+
+DEMO = ["accuracy", "--frames=1", "--height=24", "--width=24", "--steps=1", "--sparsity=0.4"]
+SCALING = "import os, runpy, safetensors.torch\ndef prepare(pipe):\n    pipe.transformer.proj_out.weight.data *= {}\n"
+
+
+def dense_digests(folder):
+    return [dense["digest"] for dense in json.loads(Path(folder, "results.json").read_text())["dense"].values()]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "__import__('strength').VALUE",
+        "float(open('strength.txt').read())",
+        "safetensors.torch.load_file('strength.safetensors')['value']",
+        "float(os.environ['STRENGTH'])",
+    ],
+)
+def test_a_change_in_what_a_set_up_uses_gives_new_clips_and_keeps_the_old(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("serve.py").write_text(SCALING.format(source))
+
+    def sweep(value, folder):
+        Path("strength.py").write_text(f"VALUE = {value}")
+        Path("strength.txt").write_text(str(value))
+        safetensors.torch.save_file({"value": torch.tensor(value)}, "strength.safetensors")
+        monkeypatch.setenv("STRENGTH", str(value))
+        assert main([*DEMO, "--setup=serve.py:prepare", f"--output={folder}"]) == 0
+        sys.modules.pop("strength", None)
+        return dense_digests(folder)
+
+    first = sweep(1.0, "out")
+    Path("out/clips/mine.txt").write_text("mine")
+    assert sweep(1.0, "out") == first and not Path("out/earlier").exists()
+    assert sweep(0.25, "out") == sweep(0.25, "fresh") != first
+    assert dense_digests("out/earlier") == first and len(list(Path("out/earlier").glob("*/*"))) == 2
+    assert Path("out/clips/mine.txt").read_text() == "mine"
+
+
+def test_a_file_that_a_set_up_reads_counts_even_if_the_first_dense_clip_is_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("serve.py").write_text("def prepare(pipe):\n    pipe.threshold = open('threshold.txt').read()\n")
+    for threshold in ("0.1", "0.2"):
+        Path("threshold.txt").write_text(threshold)
+        assert main([*DEMO, "--setup=serve.py:prepare", "--output=out"]) == 0
+    assert dense_digests("out/earlier") == dense_digests("out")
+
+
+@pytest.mark.parametrize("scale", [1, 0.25])
+def test_an_upgrade_that_loads_the_model_another_way_is_noticed(scale, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main([*DEMO, "--output=out"]) == 0
+    before, load = dense_digests("out"), checkpoints.load_pipeline
+
+    def load_anew(plan):
+        pipe = load(plan)
+        pipe.transformer.proj_out.weight.data *= scale
+        return pipe
+
+    monkeypatch.setattr(identity, "loading_digest", lambda: "a later one")
+    monkeypatch.setattr(checkpoints, "load_pipeline", load_anew)
+    assert main([*DEMO, "--output=out"]) == 0
+    assert (dense_digests("out") != before) == Path("out/earlier").exists() == (scale != 1)
+
+
+def test_a_message_says_that_a_condition_was_not_set(tmp_path, capsys):
+    assert main([*DEMO, f"--output={tmp_path}"]) == 0
+    assert main([*DEMO, f"--output={tmp_path}", "--compile"]) == 2
+    assert "compile was not set and is True" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from sparse_dit.tools.accuracy.metrics import MAX_PSNR_DB, compare, load_lpips
+from sparse_dit.tools.accuracy.metrics import MAX_PSNR_DB, audio_psnr, compare, load_lpips
 
 
 @pytest.fixture
@@ -63,3 +63,9 @@ def test_flicker_tells_an_error_that_comes_and_goes_from_one_that_stays():
     steady, unsteady = compare(dense, dense + 3), compare(dense, blinking)
     assert steady["psnr_db"] == pytest.approx(unsteady["psnr_db"])
     assert (steady["flicker"], unsteady["flicker"], compare(dense[:1], blinking[:1])["flicker"]) == (0, 6, None)
+
+
+@pytest.mark.parametrize(("level", "error", "expected"), [(1, 0.1, 20), (0.1, 0.01, 20), (0, 1e-5, 60), (0.5, 0, 100)])
+def test_audio_psnr_is_against_the_dense_sounds_own_peak(level, error, expected):
+    reference = np.full((2, 50), level, np.float32)
+    assert audio_psnr(reference, reference + error) == pytest.approx(expected, abs=1e-3)

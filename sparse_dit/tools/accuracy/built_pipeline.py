@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy.conclusion import Table, conclude, parse_min_psnr
-from sparse_dit.tools.accuracy.identity import Case, digest, machine_conditions
+from sparse_dit.tools.accuracy.identity import Case, machine_conditions
 from sparse_dit.tools.accuracy.metrics import load_lpips
 from sparse_dit.tools.accuracy.store import open_store
 from sparse_dit.tools.accuracy.summary import save_clip_rows
@@ -29,6 +29,7 @@ from sparse_dit.tools.loading.pictures import load_image
 from sparse_dit.tools.loading.prompts import is_prompt_file, names_a_file, read_prompts
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.measuring.runner import Runner
+from sparse_dit.tools.output.digests import digest
 from sparse_dit.tools.output.environment import environment
 from sparse_dit.tools.output.names import claim_free
 
@@ -59,7 +60,7 @@ def compare(
         configs: Names such as "fast", paths of YAML files, `SparseConfig`s, or dicts of settings.
         output: The folder for the report, and to resume from. By default, a new one under outputs/.
         seeds: Each prompt with no seed of its own is made with each of these.
-        min_psnr: In dB. The fastest config whose worst clip reaches it is saved as best.yaml.
+        min_psnr: In dB. The fastest config whose worst clip reaches it, in picture and sound, is saved as best.yaml.
         per_layer: Also find the layers and steps that lose the most.
         lpips: Also measure LPIPS. Needs the lpips extra.
         **arguments: Go to the pipeline, as in `num_frames=81`.
@@ -143,7 +144,10 @@ def _cases(
         call_arguments(type(pipe), request, extra)
         for seed in [row["seed"]] if row.get("seed") is not None else seeds:
             runner = Runner(pipe, pipe._execution_device, replace(request, seed=seed), extra)
-            yield Case(row["prompt"], runner.request.seed, name, digest(_described(own)) if own else None), runner
+            yield (
+                Case(row["prompt"], runner.request.seed, name, digest(_described(_unpacked(own))) if own else None),
+                runner,
+            )
 
 
 def _with_pictures(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -154,6 +158,19 @@ def _with_pictures(arguments: dict[str, Any]) -> dict[str, Any]:
         else value
         for name, value in arguments.items()
     }
+
+
+def _unpacked(value: Any) -> Any:
+    """With paths, NumPy's numbers and dataclasses as plain values, so that rows that differ only in those differ."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {name: _unpacked(entry) for name, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_unpacked(entry) for entry in value]
+    return (
+        os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
+    )
 
 
 def _described(value: Any) -> Any:

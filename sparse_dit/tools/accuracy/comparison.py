@@ -20,8 +20,10 @@ def side_by_side(dense: np.ndarray, sparse: np.ndarray) -> np.ndarray:
     return panels if scale == 1 else panels.repeat(scale, axis=1).repeat(scale, axis=2)
 
 
-def write_comparison(stem: Path, dense: np.ndarray, sparse: Clip) -> Path:
-    """Write an MP4, or a PNG for one frame, and return its path."""
-    path = stem.with_suffix(".png" if len(dense) == 1 else ".mp4")
+def comparison_path(stem: Path, clip: Clip) -> Path:
+    """An MP4, or a PNG for one frame."""
+    return stem.with_suffix(".png" if len(clip.frames) == 1 else ".mp4")
+
+
+def write_comparison(path: Path, dense: np.ndarray, sparse: Clip) -> None:
     write_clip(path, Clip(side_by_side(dense, sparse.frames), sparse.fps))
-    return path

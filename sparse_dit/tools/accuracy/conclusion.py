@@ -8,7 +8,6 @@ from pathlib import Path
 from sparse_dit.config import SparseConfig
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
-from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.accuracy import summary
 from sparse_dit.tools.accuracy.ranking import Row, fastest_meeting
 from sparse_dit.tools.accuracy.report import render_report
@@ -51,7 +50,7 @@ def conclude(sweep: Sweep, min_psnr: float | None) -> Table:
         files["layers.csv"] = csv_text(layers)
     files["report.html"] = render_report(sweep, rows, min_psnr, verdict)
     for name, text in files.items():
-        write_atomic(store.folder / name, text)
+        store.write(name, text)
 
     report = store.folder / "report.html"
     paragraphs = [
@@ -68,20 +67,21 @@ def _record_best(path: Path, rows: Sequence[Row], min_psnr: float) -> tuple[Spar
     # Left in place, an earlier winner would pass for this sweep's. It may have been edited, so it is kept.
     set_aside(path)
     found = fastest_meeting(rows, min_psnr)
+    clips = "every clip" if rows[0]["audio_psnr_db"] is None else "every clip's picture and sound"
     if found is None:
         return (
             None,
-            f"No sparse config reaches {min_psnr:g} dB on every clip; try a lower sparsity or more dense_steps.",
+            f"No sparse config reaches {min_psnr:g} dB on {clips}; try a lower sparsity or more dense_steps.",
         )
     best, by_time = found
     config = SparseConfig.from_dict(best["config"])
     config.to_yaml(path)
     if not by_time:
         return config, (
-            f"Least work with {min_psnr:g} dB on every clip: {best['label']}, which skips {best['run_sparsity']:.0%} "
+            f"Least work with {min_psnr:g} dB on {clips}: {best['label']}, which skips {best['run_sparsity']:.0%} "
             f"of the run's attention, in {path}. The times are too noisy or too few to rank by; "
             "`sparse-dit latency` times a config with care."
         )
     slower = "" if best["speedup"] > 1 else " It is no faster than dense attention here."
-    verdict = f"Fastest with {min_psnr:g} dB on every clip: {best['label']}, at {best['speedup']:.2f}x, in {path}."
+    verdict = f"Fastest with {min_psnr:g} dB on {clips}: {best['label']}, at {best['speedup']:.2f}x, in {path}."
     return config, verdict + slower

@@ -16,9 +16,14 @@ from sparse_dit.config import SparseConfig
 from sparse_dit.demo.pipeline import WEIGHTS
 from sparse_dit.tools.loading.arguments import named_files
 from sparse_dit.tools.loading.checkpoints import Plan
+from sparse_dit.tools.output.digests import digest, file_digest
+from sparse_dit.tools.output.video import Clip
 
 _MODEL_FILES = (".safetensors", ".bin", "config.json", "model_index.json")
-_METHOD_FOLDERS = ("core", "backends", "methods", "runtime", "api", "pipelines")
+_PACKAGE = Path(__file__).parents[2]
+_NOT_THE_METHOD = ("cli", "tools", "demo", "text")
+_LOADING = ("tools/loading", "tools/families", "demo")
+_MOST_READ_BYTES = 1 << 26
 
 
 class Case(NamedTuple):
@@ -40,19 +45,40 @@ class Case(NamedTuple):
         return {"prompt": self.prompt, "seed": self.seed, **({"image": self.image} if self.image else {})}
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+def fingerprint(path: str | os.PathLike[str]) -> str | None:
+    """Of a file's contents, or of its size and time where reading it would take long. None if it is gone."""
+    if not os.path.isfile(path):
+        return None
+    status = os.stat(path)
+    return file_digest(path) if status.st_size < _MOST_READ_BYTES else digest([status.st_size, status.st_mtime_ns])
 
 
-def file_digest(path: str | os.PathLike[str]) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
+def clip_digest(clip: Clip) -> str:
+    arrays = [clip.frames] if clip.audio is None else [clip.frames, clip.audio]
+    return digest([[array.shape, hashlib.sha256(array.tobytes()).hexdigest()] for array in arrays])
 
 
 @functools.cache
 def method_digest() -> str:
     """Of the code that decides a sparse clip. A number that had to be raised by hand would be forgotten."""
-    package = Path(__file__).parents[2]
-    return digest([file_digest(path) for name in _METHOD_FOLDERS for path in sorted((package / name).rglob("*.py"))])
+    files = (path for path in _PACKAGE.rglob("*.py") if path.relative_to(_PACKAGE).parts[0] not in _NOT_THE_METHOD)
+    return digest([file_digest(path) for path in sorted(files)])
+
+
+@functools.cache
+def loading_digest() -> str:
+    """Of the code that loads and calls a model for the commands, and so has a say in a dense clip."""
+    return digest([file_digest(path) for name in _LOADING for path in sorted((_PACKAGE / name).rglob("*.py"))])
+
+
+def other_model_files(plan: Plan) -> list[Path]:
+    """What a model's parts hold beside the weights and configurations of `model_conditions`: a tokenizer, above all."""
+    folder = Path(plan.request.model or WEIGHTS).absolute()
+    if not (folder / "model_index.json").is_file():
+        return []
+    parts = [folder / part for part in json.loads((folder / "model_index.json").read_bytes())]
+    paths = (path for part in parts if part.is_dir() for path in part.iterdir())
+    return [path for path in paths if path.is_file() and not path.name.endswith(_MODEL_FILES) and path.name[0] != "."]
 
 
 def config_key(config: SparseConfig) -> str:
@@ -60,7 +86,7 @@ def config_key(config: SparseConfig) -> str:
 
 
 def machine_conditions(environment: dict[str, Any]) -> dict[str, Any]:
-    """Our own version is left out: it changes no dense clip, and `config_key` covers the sparse ones.
+    """Our own version is left out: `loading_digest` and `method_digest` cover our code.
 
     So is llvmlite's, which changes no clip at all.
     """

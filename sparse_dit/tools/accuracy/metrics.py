@@ -16,6 +16,8 @@ from sparse_dit.text.errors import InputError
 MAX_PSNR_DB = 100.0
 
 _SSIM_WINDOW = 11
+# 40 dB below full scale. Against the peak of a silent clip, an error that nobody can hear would look huge.
+_LEAST_AUDIO_PEAK = 0.01
 
 FrameDistance = Callable[[np.ndarray, np.ndarray], float]
 
@@ -46,6 +48,18 @@ def compare(reference: np.ndarray, clip: np.ndarray, lpips: FrameDistance | None
         "frame_psnr_db": frame_psnr.clip(max=MAX_PSNR_DB).round(3).tolist(),
         "frame_ssim": np.round(frame_ssim, 5).tolist(),
     }
+
+
+def audio_psnr(reference: np.ndarray, audio: np.ndarray) -> float:
+    """PSNR over all the samples of two waveforms, `[channels, samples]`.
+
+    The peak is the reference's own and not full scale, which would flatter a quiet clip.
+    """
+    if reference.shape != audio.shape:
+        raise ValueError(f"expected two waveforms of one shape, got {reference.shape} and {audio.shape}")
+    peak = max(float(np.abs(reference).max()), _LEAST_AUDIO_PEAK)
+    with np.errstate(divide="ignore"):
+        return min(float(peak_signal_noise_ratio(reference, audio, data_range=peak)), MAX_PSNR_DB)
 
 
 def _flicker(reference: np.ndarray, clip: np.ndarray) -> float | None:

@@ -31,12 +31,17 @@ def is_impossible(row: Row) -> bool:
     return row["speedup"] > _KERNEL_GAIN * row["most_speedup"]
 
 
+def lowest_psnr(row: Row) -> float:
+    """Of any clip's picture, or of its sound."""
+    return min(psnr for psnr in (row["worst_psnr_db"], row.get("worst_audio_psnr_db")) if psnr is not None)
+
+
 def fastest_meeting(rows: Sequence[Row], min_psnr_db: float) -> tuple[Row, bool] | None:
     """The fastest config whose worst clip reaches the PSNR, and whether the times showed it to be the fastest.
 
     Where they are too noisy to, it is the one that computed the least. One that skipped nothing proves nothing.
     """
-    passing = [row for row in rows if row["ran_sparse"] and row["worst_psnr_db"] >= min_psnr_db]
+    passing = [row for row in rows if row["ran_sparse"] and lowest_psnr(row) >= min_psnr_db]
     if not passing:
         return None
     quickest, trusted = min(passing, key=lambda row: row["seconds"]), not any(map(is_impossible, rows))

@@ -31,7 +31,8 @@ def render_report(sweep: Sweep, rows: Sequence[Row], min_psnr_db: float | None, 
     sections = []
     for config, row in zip(sweep.configs, rows, strict=True):
         clips = [
-            {"flicker": None, **clip, **case._asdict(), "source": None} for case, clip in sweep.clips(config).items()
+            {"flicker": None, "audio_psnr_db": None, **clip, **case._asdict(), "source": None}
+            for case, clip in sweep.clips(config).items()
         ]
         layers = _data_url(plots.error_by_layer_and_step(row["layers"]), ".svg") if row["layers"] else None
         sections.append({"label": row["label"], "clips": sorted(clips, key=lambda c: c["psnr_db"]), "layers": layers})
@@ -45,6 +46,7 @@ def render_report(sweep: Sweep, rows: Sequence[Row], min_psnr_db: float | None, 
         machine=describe(sweep.store.environment),
         table=table(rows, floor),
         verdict=verdict,
+        has_audio=rows[0]["audio_psnr_db"] is not None,
         findings=findings(rows),
         plot=_data_url(plots.quality_against_speed(rows, floor["psnr_db"], min_psnr_db), ".svg"),
         sections=sections,

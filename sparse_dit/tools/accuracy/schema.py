@@ -26,6 +26,7 @@ class _Dense(_Checked):
     prompt: str
     seed: int
     seconds: PositiveFloat
+    digest: str | None = None
 
 
 class _Figures(_Checked):
@@ -33,6 +34,7 @@ class _Figures(_Checked):
     ssim: float
     lpips: float | None
     flicker: float | None = None
+    audio_psnr_db: float | None = None
     worst_frame: int
     worst_frame_psnr_db: float
     frame_psnr_db: list[float]
@@ -76,3 +78,6 @@ class Results(_Checked):
     dense: dict[str, _Dense]
     floor: dict[str, _Figures]
     sparse: dict[str, _Entry]
+    has_audio: bool = False
+    read: dict[str, str | None] = {}
+    written: dict[str, str] = {}

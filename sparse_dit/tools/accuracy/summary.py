@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.accuracy.identity import config_key
 from sparse_dit.tools.accuracy.ranking import Row, is_impossible, most_speedup, work_left
 from sparse_dit.tools.accuracy.sweep import Sweep
 from sparse_dit.tools.output.tables import csv_text
 
 _FIGURES = ("psnr_db", "ssim", "lpips", "worst_frame", "worst_frame_psnr_db")
-_OPTIONAL_COLUMNS = (("flicker", "flicker", ".2f"), ("LPIPS", "lpips", ".4f"))
+_OPTIONAL_COLUMNS = (
+    ("flicker", "flicker", ".2f"),
+    ("LPIPS", "lpips", ".4f"),
+    ("audio PSNR", "audio_psnr_db", ".1f"),
+    ("worst audio", "worst_audio_psnr_db", ".1f"),
+)
 _LISTED = 3
 
 
@@ -31,6 +35,8 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
     dense_s = fmean(sweep.store.results["dense"][case.key]["seconds"] for case in by_case)
     seconds = fmean(clip["seconds"] for clip in clips)
     stats = [clip["stats"] for clip in clips]
+    audio_psnr = _mean_if_measured(clips, "audio_psnr_db")
+    worst_audio = None if audio_psnr is None else min(by_case, key=lambda case: by_case[case]["audio_psnr_db"])
     return {
         "label": label,
         "key": config_key(config),
@@ -55,6 +61,9 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
         "worst_clip": worst.described,
         "worst_frame_psnr_db": by_case[worst_frame]["worst_frame_psnr_db"],
         "worst_frame": {**worst_frame.described, "frame": by_case[worst_frame]["worst_frame"]},
+        "audio_psnr_db": audio_psnr,
+        "worst_audio_psnr_db": worst_audio and by_case[worst_audio]["audio_psnr_db"],
+        "worst_audio": worst_audio and worst_audio.described,
         "layers": sweep.store.entry(config)["layers"].get(worst.key),
     }
 
@@ -100,6 +109,8 @@ def findings(rows: Sequence[Row]) -> list[str]:
         clip, frame = row["worst_clip"], row["worst_frame"]
         where = "the same clip" if frame.items() >= clip.items() else _name(frame)
         lines.append(f"{number}. Worst clip: {_name(clip)}. Worst frame: {frame['frame']}, in {where}.")
+        if row["worst_audio"]:
+            lines.append(f"{number}. Worst audio: {_name(row['worst_audio'])}.")
         lines += [f"{number}. Note: {note}." for note in row["notes"]]
         if row["layers"]:
             lines.append(f"{number}. Layers with the largest attention error: {_largest(row['layers'], 'name')}.")
@@ -139,6 +150,7 @@ def clip_rows(sweep: Sweep) -> list[Row]:
             "run_sparsity": clip["stats"].get("run_sparsity"),
             "flicker": clip.get("flicker"),
             "image": case.image,
+            "audio_psnr_db": clip.get("audio_psnr_db"),
         }
         for config in sweep.configs
         for case, clip in sweep.clips(config).items()
@@ -146,7 +158,7 @@ def clip_rows(sweep: Sweep) -> list[Row]:
 
 
 def save_clip_rows(sweep: Sweep) -> None:
-    write_atomic(sweep.store.folder / "results.csv", csv_text(clip_rows(sweep)))
+    sweep.store.write("results.csv", csv_text(clip_rows(sweep)))
 
 
 def layer_rows(sweep: Sweep, rows: Sequence[Row]) -> list[Row]:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.kernels.bench import Row
+from sparse_dit.tools.output.names import set_aside
 from sparse_dit.tools.output.tables import csv_text, text_table
 
 FORMAT_VERSION = 1
@@ -37,6 +38,12 @@ def table(rows: Sequence[Row]) -> str:
         lines = zip(text_table(cells).splitlines(), ["", *(row.note for row in group)], strict=True)
         sections.append("\n".join(f"{line}  {note}".rstrip() for line, note in lines))
     return "\n\n".join(sections)
+
+
+def keep_earlier_files(folder: Path) -> None:
+    """Free the names that the functions below write to."""
+    for name in ("kernels.txt", "kernels.csv", "kernels.png", "stages.png"):
+        set_aside(folder / name)
 
 
 def save_figures(folder: Path, rows: Sequence[Row], heading: str, conditions: dict[str, Any]) -> None:

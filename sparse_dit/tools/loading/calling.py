@@ -51,7 +51,10 @@ def generate_clip(pipe: Any, request: Request, **extra: Any) -> Clip:
     fps = frame_rate(pipe, call_values(request) | extra)
     if getattr(output, "audio", None) is None:
         return Clip(pixels, fps)
-    return Clip(pixels, fps, output.audio[0].float().cpu().numpy(), pipe.vocoder.config.output_sampling_rate)
+    audio = output.audio[0].float().cpu().numpy()
+    if not np.isfinite(audio).all():
+        raise InputError("the model's sound is not finite; try --dtype bfloat16 or float32, and compare --sparsity 0")
+    return Clip(pixels, fps, audio, pipe.vocoder.config.output_sampling_rate)
 
 
 def frame_rate(pipe: Any, arguments: Mapping[str, Any] | None = None) -> float:

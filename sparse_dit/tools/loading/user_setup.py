@@ -14,16 +14,19 @@ from diffusers import DiffusionPipeline
 
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
+from sparse_dit.tools.loading.reads import recording_reads
 
 
 class Setup(NamedTuple):
     file: Path
     name: str
     function: Callable[[Any], Any]
+    reads: set[Path]
+    """The files that it has imported or read so far."""
 
     def apply(self, pipe: Any) -> Any:
         """The pipeline that the function returns, or else the one that it was given."""
-        with _errors_located(self.file):
+        with _errors_located(self.file), recording_reads(self.reads):
             result = self.function(pipe)
         return result if isinstance(result, DiffusionPipeline) else pipe
 
@@ -36,12 +39,13 @@ def find_setup(spec: str) -> Setup:
         raise InputError(f"--setup: there is no file {path!r}")
     # So that it can import the files beside it.
     sys.path.append(str(file.parent))
-    with _errors_located(file):
+    reads: set[Path] = set()
+    with _errors_located(file), recording_reads(reads):
         names = runpy.run_path(str(file))
     if not callable(names.get(name)):
         hint = parsing.suggestion(name, [key for key, value in names.items() if callable(value)])
         raise InputError(f"--setup: {path} has no function {name}{hint}")
-    return Setup(file, name, names[name])
+    return Setup(file, name, names[name], reads)
 
 
 @contextmanager

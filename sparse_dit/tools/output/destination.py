@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sparse_dit.text.errors import InputError
-from sparse_dit.tools.output.names import claim_free
+from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.output.digests import digest, file_digest
+from sparse_dit.tools.output.names import claim_free, set_aside
 
 
 def check_output(output: str, suffixes: Sequence[str]) -> tuple[Path, bool]:
@@ -37,7 +41,7 @@ class Destination:
 
     clip: Path
     is_numbered: bool = False
-    """The clip takes the first free name like this one. Otherwise it replaces what is there."""
+    """The clip takes the first free name like this one. Otherwise it takes this very name."""
 
     # Two suffixes, so that `--config wan.yaml --output wan.mp4` does not replace the user's own file.
     @property
@@ -53,9 +57,15 @@ class Destination:
         return self.clip, self.settings, self.stats
 
     @contextmanager
-    def claimed(self) -> Iterator[Destination]:
-        """The files to write, which no other run will take."""
+    def claimed(self, inputs: Sequence[str] = ()) -> Iterator[Destination]:
+        """The files to write, which no other run will take.
+
+        An earlier clip of the same name is replaced only if it is as we left it, and is none of this one's `inputs`.
+        """
         if not self.is_numbered:
+            if not self._is_untouched() or any(map(self.clip.samefile, inputs)):
+                for path in self.paths:
+                    set_aside(path)
             yield self
             return
         taken = Destination(claim_free(self.clip, lambda path: Destination(path)._reserve()))
@@ -65,15 +75,28 @@ class Destination:
             if taken.settings.stat().st_size == 0:
                 taken.settings.unlink()
 
+    def write_stats(self, record: dict[str, Any]) -> None:
+        """After the other two files, since it holds a digest of all three."""
+        write_atomic(self.stats, json.dumps(record | {"digest": self._digest(record)}, indent=2) + "\n")
+
+    def _digest(self, record: dict[str, Any]) -> str:
+        return digest([self.clip.name, file_digest(self.clip), file_digest(self.settings), record])
+
+    def _is_untouched(self) -> bool:
+        with suppress(OSError, ValueError):
+            record = json.loads(self.stats.read_bytes())
+            return isinstance(record, dict) and record.pop("digest", None) == self._digest(record)
+        return False
+
     def _reserve(self) -> None:
-        if any(path.exists() for path in self.paths):
+        if any(map(os.path.lexists, self.paths)):
             raise FileExistsError(self.clip)
         # A PNG and an MP4 of one name would share this file, so it is the one that reserves the name.
         self.settings.touch(exist_ok=False)
 
 
 def choose_destination(output: str, one_frame: bool, clips: int = 1) -> Destination:
-    """A named file is replaced. In a folder, each clip takes the first name that is free."""
+    """In a folder, each clip takes the first name that is free."""
     suffix = Path(output).suffix.lower()
     if suffix == ".png" and not one_frame and not Path(output).is_dir():
         raise InputError(
