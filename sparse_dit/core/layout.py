@@ -34,6 +34,8 @@ class Layout:
     video_start: int = 0
     padding: tuple[Span, ...] = ()
     """Ascending [start, stop) spans outside the video that are never attended to."""
+    padding_bias: float | None = None
+    """If set, the padding is attended to after all: a real query adds this to its logits there."""
 
     def __post_init__(self) -> None:
         start, stop = self.video_start, self.video_start + self.video_tokens

@@ -12,6 +12,7 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.inputs import checked_scale, no_autocast
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.packing import pack, repeat_heads, unpack
+from sparse_dit.methods import weighed_padding
 from sparse_dit.methods.clustered import attend_clustered
 from sparse_dit.methods.pooled import attend_pooled
 from sparse_dit.methods.slot import Slot
@@ -45,7 +46,7 @@ def attend(
     heads = query.shape[1]
     output = _new_output(query, layouts)
     scale = checked_scale(scale, query)
-    stages = route.backend.stages(query)
+    own_stages = route.backend.stages(query)
     kept: Tensor | int = 0
     total = 0
     with no_autocast(query):
@@ -55,7 +56,11 @@ def attend(
             call = Call(query[sample], keys, values, output[sample], query_layout, layout, budget, route.backend, scale)
             pairs = heads * budget.query_tokens * budget.key_tokens
             total += pairs
-            if budget.skips_nothing:
+            stages = own_stages if layout.padding_bias is None else weighed_padding.WeighedPaddingStages()
+            if budget.skips_nothing and layout.padding_bias is not None:
+                weighed_padding.attend_all(call)
+                kept = kept + pairs
+            elif budget.skips_nothing:
                 _attend_all(call.query, keys, values, call.output, layout, route.backend, scale)
                 kept = kept + pairs
             elif route.method == "pooled":

@@ -16,6 +16,7 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import Operator
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.packing import pack, take
+from sparse_dit.methods.weighed_padding import WithPaddedKeys
 
 ROWS = 256
 """Of each head. They give a call's error within a fifth, nine times in ten."""
@@ -103,7 +104,8 @@ def error_norms(
             video = layout if query.shape[2] == layout.tokens else Layout(query.shape[2])
             rows = _rows(query.shape[1], video.video_start, video.video_tokens, step % 4, query.device)
             keys, values = pack(key[sample], layout)[None], pack(value[sample], layout)[None]
-            wanted = exact.dense(take(query[sample], rows)[None], keys, values, checked_scale(scale, query))[0].float()
+            kernel = exact if layout.padding_bias is None else WithPaddedKeys(exact, key[sample], value[sample], layout)
+            wanted = kernel.dense(take(query[sample], rows)[None], keys, values, checked_scale(scale, query))[0].float()
             both = torch.stack([take(output[sample], rows) - wanted, wanted])
             norms.append(torch.linalg.vector_norm(both.flatten(1), dim=1))
         return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms), dim=0)

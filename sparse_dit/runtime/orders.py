@@ -32,7 +32,7 @@ def spans_of(query: Tensor, layout: Layout, budget: Budget, scale: float | None)
     """What two calls must agree on to share an order. The length of the text is no part of it."""
     queries, keys = budget.free_queries, budget.free_keys
     tokens = layout.grid, layout.video_tokens, queries.start, queries.stop, keys.start, keys.stop
-    return query.device, query.dtype, query.shape[1], query.shape[3], scale, budget.block_shape, tokens
+    return query.device, query.dtype, query.shape[1], query.shape[3], scale, budget.block_shape, budget.unit, tokens
 
 
 class OrderCache:

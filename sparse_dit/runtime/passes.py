@@ -19,6 +19,7 @@ from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.error import Series, error_norms
 from sparse_dit.runtime.forecaster import Branch
 from sparse_dit.runtime.orders import Key, spans_of
+from sparse_dit.runtime.padding import is_weighed
 from sparse_dit.runtime.route import Route, skips_blocks
 from sparse_dit.runtime.run import TWICE_A_STEP, Run
 from sparse_dit.runtime.samples import Rows, Track
@@ -139,7 +140,7 @@ class Pass:
                 layouts = details.layouts(len(query), key.shape[2], mask)
                 if isinstance(layouts, str) and mask is None:
                     layouts = [Layout(key.shape[2])] * len(query)
-                if not isinstance(layouts, str):
+                if not isinstance(layouts, str) and not is_weighed(layouts):
                     output = engine.attend_dense(query, key, value, layouts, dense_backend, details.scale)
                     if dense_backend.precision != "native":
                         self._measure((query, key, value), output, layouts, place, details, dense_backend, 0.0)
@@ -179,6 +180,10 @@ class Pass:
         run, settings = self.run, self.run.schedule.settings(self.run.index)
         assert settings is not None
         route, layouts = run.route(query, key.shape[2]), details.layouts(len(query), key.shape[2], details.mask)
+        if not isinstance(layouts, str) and is_weighed(layouts):
+            # Such padding joins through the plain stages, which need a log-sum-exp and choose whole blocks.
+            route = route._replace(backend=backends.load(route.backend.name), unit_size=None)
+            layouts = layouts if route.backend.has_lse else reasons.UNSUPPORTED_MASK
         budgets = [] if isinstance(layouts, str) else engine.budgets(query, layouts, settings, route)
         if isinstance(layouts, str) or all(budget.skips_nothing for budget in budgets):
             reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED

@@ -12,6 +12,7 @@ from tiny_pipes import FAMILIES, GRIDS, HEADS, TEXT_DIM, TEXT_LEN, motif_transfo
 
 from integration.harness import attach, build, first_pass, make_processor, needs
 from sparse_dit import backends
+from sparse_dit.core.budget import Budget
 from sparse_dit.core.layout import Layout
 from sparse_dit.hosts.diffusers import geometry, routing
 from sparse_dit.hosts.diffusers.geometry import Geometry
@@ -179,8 +180,8 @@ def test_other_masks_run_dense_as_stock(kind):
 
 def test_padding_spans_of_each_row():
     mask = torch.tensor([[0, 1, 1, 0, 0, 1], [1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0]], dtype=torch.bool)[:, None, None]
-    assert read_padding(mask, 3, 6, square=False) == [((0, 1), (3, 5)), (), ((4, 6),)]
-    assert read_padding(mask[:1], 2, 6, square=False) == [((0, 1), (3, 5))] * 2
+    assert read_padding(mask, 3, 6, square=False).spans == [((0, 1), (3, 5)), (), ((4, 6),)]
+    assert read_padding(mask[:1], 2, 6, square=False).spans == [((0, 1), (3, 5))] * 2
     assert read_padding(mask.expand(3, HEADS, 1, 6), 3, 6, square=False) is None
 
 
@@ -314,11 +315,21 @@ def test_history_stays_exact_at_another_resolution_than_the_chunk(sparse_calls):
     assert sparse_calls[0].layouts[0] == Layout(360 + 5 * 576, (5, 24, 24), video_start=2 * 144 + 36 + 4 * 9)
 
 
-def test_chromas_mask_of_numbers_is_no_padding_so_it_runs_as_stock():
+@pytest.mark.parametrize("method", ["pooled", "clustered"])
+@pytest.mark.parametrize("sparsity", [0.3, 0.01])
+def test_chromas_mask_of_numbers_weighs_its_padding_as_stock_does(method, sparsity, sparse_calls, monkeypatch):
     pipe, kwargs = build("chroma")
     arguments = first_pass(pipe, kwargs | {"prompt_attention_mask": kwargs["prompt_attention_mask"].float()})
-    with pytest.warns(UserWarning, match=r"pass it as torch\.bool"):
-        assert one_pass(pipe.transformer, arguments).sparse_calls == 0
+    # With every block kept, nothing but the padding's weight could differ from stock.
+    monkeypatch.setattr(Budget, "skips_nothing", False)
+    stats = one_pass(pipe.transformer, arguments, method=method, sparsity=sparsity)
+    call = sparse_calls[0]
+    expected, _ = stock_self_attention(pipe.transformer, arguments, call.query, monkeypatch)
+    assert stats.dense_calls == 0 and call.layouts[0].padding
+    exact = slice(None) if sparsity == 0.01 else slice(TEXT_LEN)
+    torch.testing.assert_close(call.output[:, :, exact], expected[:, :, exact])
+    true_error = float((call.output - expected)[:, :, TEXT_LEN:].norm() / expected[:, :, TEXT_LEN:].norm())
+    assert stats.layer_errors[0] == pytest.approx(true_error, rel=0.2, abs=1e-5)
 
 
 def test_kandinskys_own_block_mask_goes_to_its_own_attention(monkeypatch):
