@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,23 @@ from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy.conclusion import Table, conclude, parse_min_psnr
-from sparse_dit.tools.accuracy.identity import Case, digest, machine_conditions
+from sparse_dit.tools.accuracy.identity import Case, machine_conditions
 from sparse_dit.tools.accuracy.metrics import load_lpips
 from sparse_dit.tools.accuracy.store import open_store
 from sparse_dit.tools.accuracy.summary import save_clip_rows
 from sparse_dit.tools.accuracy.sweep import Sweep
 from sparse_dit.tools.loading.arguments import call_arguments, check_argument, parameters_of
 from sparse_dit.tools.loading.pictures import load_image
-from sparse_dit.tools.loading.prompts import SUFFIXES, read_prompts
+from sparse_dit.tools.loading.prompts import is_prompt_file, names_a_file, read_prompts
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.measuring.runner import Runner
+from sparse_dit.tools.output.digests import digest
 from sparse_dit.tools.output.environment import environment
 from sparse_dit.tools.output.names import claim_free
 
 logger = logging.getLogger("sparse_dit")
 
-Prompts = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
+Prompts = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]]
 Config = ConfigSource | Mapping[str, Any]
 
 
@@ -54,12 +55,12 @@ def compare(
 
     Args:
         pipe: A diffusers pipeline, with whatever LoRAs, quantisation, cache or compilation it has.
-        prompts: A prompt, a list of them, or the path of a prompt file. An entry of the list may be a dict of its
+        prompts: A prompt, the path of a prompt file, or a list of those. An entry of the list may be a dict of its
             `prompt`, its `seed`, and arguments of the pipeline for that clip alone, such as `image`.
         configs: Names such as "fast", paths of YAML files, `SparseConfig`s, or dicts of settings.
         output: The folder for the report, and to resume from. By default, a new one under outputs/.
         seeds: Each prompt with no seed of its own is made with each of these.
-        min_psnr: In dB. The fastest config whose worst clip reaches it is saved as best.yaml.
+        min_psnr: In dB. The fastest config whose worst clip reaches it, in picture and sound, is saved as best.yaml.
         per_layer: Also find the layers and steps that lose the most.
         lpips: Also measure LPIPS. Needs the lpips extra.
         **arguments: Go to the pipeline, as in `num_frames=81`.
@@ -106,10 +107,19 @@ def _named_configs(configs: Config | Iterable[Config]) -> dict[SparseConfig, str
 
 
 def _rows(prompts: Prompts) -> list[dict[str, Any]]:
-    if isinstance(prompts, os.PathLike) or (isinstance(prompts, str) and prompts.lower().endswith(SUFFIXES)):
-        return read_prompts(prompts)
-    entries: list[Any] = [prompts] if isinstance(prompts, (str, Mapping)) else list(prompts)
-    rows = [dict(entry) if isinstance(entry, Mapping) else {"prompt": entry} for entry in entries]
+    if isinstance(prompts, str) and names_a_file(prompts):
+        prompts = Path(prompts)
+    entries: list[Any] = [prompts] if isinstance(prompts, (str, os.PathLike, Mapping)) else list(prompts)
+    rows: list[dict[str, Any]] = []
+    for entry in entries:
+        if isinstance(entry, os.PathLike) or (isinstance(entry, str) and is_prompt_file(entry)):
+            if not os.path.isfile(os.path.expanduser(entry)):
+                raise FileNotFoundError(
+                    f"there is no prompt file {os.fspath(entry)!r}; if it is a prompt, put it in a list"
+                )
+            rows += read_prompts(entry)
+        else:
+            rows.append(dict(entry) if isinstance(entry, Mapping) else {"prompt": entry})
     for row in rows:
         if not isinstance(row.get("prompt"), str):
             raise InputError(f"each prompt must be text, or a dict with a 'prompt'; got {parsing.shown(row)}")
@@ -134,7 +144,10 @@ def _cases(
         call_arguments(type(pipe), request, extra)
         for seed in [row["seed"]] if row.get("seed") is not None else seeds:
             runner = Runner(pipe, pipe._execution_device, replace(request, seed=seed), extra)
-            yield Case(row["prompt"], runner.request.seed, name, digest(_described(own)) if own else None), runner
+            yield (
+                Case(row["prompt"], runner.request.seed, name, digest(_described(_unpacked(own))) if own else None),
+                runner,
+            )
 
 
 def _with_pictures(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -145,6 +158,19 @@ def _with_pictures(arguments: dict[str, Any]) -> dict[str, Any]:
         else value
         for name, value in arguments.items()
     }
+
+
+def _unpacked(value: Any) -> Any:
+    """With paths, NumPy's numbers and dataclasses as plain values, so that rows that differ only in those differ."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {name: _unpacked(entry) for name, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_unpacked(entry) for entry in value]
+    return (
+        os.fspath(value) if isinstance(value, os.PathLike) else value.item() if isinstance(value, np.generic) else value
+    )
 
 
 def _described(value: Any) -> Any:

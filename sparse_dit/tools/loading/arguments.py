@@ -16,7 +16,7 @@ import torch
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.loading.pictures import load_image, load_video, size_like
-from sparse_dit.tools.loading.recipes import recipe_for
+from sparse_dit.tools.loading.published import class_recipe
 from sparse_dit.tools.loading.request import Request
 
 _RESERVED = {
@@ -41,16 +41,20 @@ def parameters_of(pipeline_class: type) -> dict[str, inspect.Parameter]:
 def with_defaults(pipeline_class: type, request: Request, published: Mapping[str, Any] | None = None) -> Request:
     """`request` filled in from the `published` values, and then from the pipeline's signature, and checked."""
     parameters, names = parameters_of(pipeline_class), _argument_names(pipeline_class)
-    defaults = {
+    defaults: dict[str, Any] = {
         option: parameters[name].default
         for option, name in names.items()
         if name in parameters and isinstance(parameters[name].default, (int, float))
     } | dict(published or {})
     # A second guidance scale was published to go with the first.
     call = [entry for entry in defaults.pop("call", ()) if request.guidance is None or "guidance" not in entry]
-    is_free = request.height is request.width is None and not recipe_for(pipeline_class).one_size
+    size_for = defaults.pop("size_for", lambda image: size_like(image, area=defaults["height"] * defaults["width"]))
+    is_free = request.height is request.width is None and not class_recipe(pipeline_class).one_size
     if request.image is not None and is_free and {"height", "width"} <= set(defaults):
-        defaults |= size_like(load_image(request.image), area=defaults["height"] * defaults["width"])
+        defaults |= size_for(load_image(request.image))
+    # A pipeline that edits a video takes its length from that.
+    if names["frames"] not in parameters:
+        defaults.pop("frames", None)
     missing = {key: value for key, value in defaults.items() if getattr(request, key) is None}
     request = replace(request, **missing, call=(*call, *request.call))
     call_arguments(pipeline_class, request)
@@ -110,6 +114,12 @@ def named_files(request: Request) -> dict[str, str]:
     return {name: os.path.expanduser(text) for name, text in texts.items() if name.endswith(("image", "video"))}
 
 
+def input_files(request: Request) -> list[str]:
+    """The paths of all the request's pictures and videos that exist."""
+    paths = request.image, request.last_image, *named_files(request).values()
+    return [path for path in paths if path is not None and os.path.exists(path)]
+
+
 def is_for_guider(pipeline_class: type, option: str) -> bool:
     return option == "guidance" and "guider" in inspect.signature(pipeline_class).parameters
 
@@ -124,7 +134,7 @@ def _argument_names(pipeline_class: type) -> dict[str, str]:
         "width": "width",
         "frames": "num_frames",
         "steps": "num_inference_steps",
-        "guidance": recipe_for(pipeline_class).guidance_argument,
+        "guidance": class_recipe(pipeline_class).guidance_argument,
     }
 
 
@@ -157,7 +167,7 @@ def _check_inputs_given(pipeline_class: type, arguments: Mapping[str, Any]) -> N
 
 
 def _check_size(pipeline_class: type, request: Request) -> None:
-    multiple = recipe_for(pipeline_class).size_multiple
+    multiple = class_recipe(pipeline_class).size_multiple
     for side, pixels in (("height", request.height), ("width", request.width)):
         if pixels is not None and pixels % multiple:
             below = pixels // multiple * multiple
