@@ -92,7 +92,8 @@ def test_the_stats_say_when_the_method_became_pooled(old_blitz, backend):
     _, stats = generate("wan_t2v", backend=backend)
     assert stats.method == "pooled"
     assert f"clustered needs a log-sum-exp, and {backend} returns none" in str(stats)
-    assert old_blitz.operators() == [FIAS] * 3 + [SPARSE_OPERATORS[backend]]
+    # The last call measures the error.
+    assert old_blitz.operators() == [FIAS] * 3 + [SPARSE_OPERATORS[backend], FIAS]
 
 
 def test_no_sparsity_sends_every_call_to_fias(card):
@@ -137,7 +138,7 @@ def test_every_row_that_an_operator_gets_has_the_sink_and_the_recent_frame(card,
     frame = mask.shape[3] // 12
     assert mask[..., :frame].all() and mask[..., -frame:].all()
     assert (mask[..., frame:-frame].sum(-1).float().mean() == round(0.3 * mask.shape[3])).item()
-    assert (card.operators()[0], card.operators()[-1]) == (FIAS, SPARSE_OPERATORS[backend])
+    assert (card.operators()[0], card.operators()[-2:]) == (FIAS, [SPARSE_OPERATORS[backend], FIAS])
 
 
 def test_a_dense_back_end_that_the_user_chose_takes_the_place_of_fias(card):
