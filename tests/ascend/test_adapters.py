@@ -107,7 +107,7 @@ def test_host_tensors_never_reach_a_real_card(card, monkeypatch, backend):
     assert not card.calls
 
 
-@pytest.mark.parametrize("backend", backends.ASCEND)
+@pytest.mark.parametrize("backend", ["blitz", "mindie"])
 def test_an_operator_launches_on_its_tensors_card(card, monkeypatch, backend):
     @contextlib.contextmanager
     def on_device(tensor):

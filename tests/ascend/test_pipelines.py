@@ -72,7 +72,8 @@ def test_fias_comes_first_and_then_the_sparse_operator(card, monkeypatch, family
     assert (FUSION in card.operators()) == (method == "clustered")
     assert sparse.operator == SPARSE_OPERATORS[backend]
     # In a sparse call, FIAS has only the text's rows and the few queries by which an order is chosen.
-    assert all(call.query_tokens <= 128 for call in card.calls[3:] if call.operator == FIAS)
+    # The last call measures the error.
+    assert all(call.query_tokens <= 128 for call in card.calls[3:-1] if call.operator == FIAS)
     assert {call.key_tokens for call in card.calls if call.operator != FUSION} == {tokens}
 
 

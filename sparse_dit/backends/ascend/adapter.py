@@ -4,6 +4,7 @@ import copy
 import functools
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ class AscendBackend(Backend):
         # any there may be is given the first block, and its result is thrown away.
         row_kept = mask.any(-1, keepdim=True)
         mask = torch.cat([mask[..., :1].logical_or(row_kept.logical_not()), mask[..., 1:]], dim=-1)
-        with on_device(query):
+        with self._on_card(query):
             output, lse = self.launch(query, key, value, mask, block_shape, scale, causal, return_lse)
         kept = stretch(row_kept[..., 0], block_shape[0])[..., : query.shape[2]]
         return torch.where(kept[..., None], output, 0.0), None if lse is None else torch.where(kept, lse, -torch.inf)
@@ -109,8 +110,12 @@ class AscendBackend(Backend):
         return_lse: bool,
         width: int | None,
     ) -> tuple[Tensor, Tensor | None]:
-        with on_device(query):
+        with self._on_card(query):
             return self.launch(query, key, value, mask, block_shape, scale, False, return_lse)
+
+    def _on_card(self, query: Tensor) -> AbstractContextManager[object]:
+        """Only torch_npu's own operators find their tensors' card by themselves."""
+        return nullcontext() if self.source[0] == "torch_npu" else on_device(query)
 
     def stages(self, query: Tensor) -> Stages:
         reason = why_not_triton(self, query.device, query.dtype, query.shape[-1])
