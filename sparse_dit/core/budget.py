@@ -34,67 +34,67 @@ class Budget:
     unit_size: int | None = None
     """Under `clustered`, a block's worth of keys is made up from units of this many. None for whole blocks."""
 
-    @property
+    @functools.cached_property
     def unit(self) -> int:
         return self.unit_size or self.block_shape[1]
 
-    @property
+    @functools.cached_property
     def free_groups(self) -> slice:
         return slice(self.free_keys.start // GROUP_SIZE, self.free_keys.stop // GROUP_SIZE)
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return count_blocks(self.query_tokens, self.block_shape[0])
 
-    @property
+    @functools.cached_property
     def columns(self) -> int:
         return count_blocks(self.key_tokens, self.block_shape[1])
 
-    @property
+    @functools.cached_property
     def free_columns(self) -> range:
         return range(self.border.left, self.columns - self.border.right)
 
-    @property
+    @functools.cached_property
     def free_rows(self) -> range:
         return range(self.border.top, self.rows - self.border.bottom)
 
-    @property
+    @functools.cached_property
     def free_queries(self) -> slice:
         size = self.block_shape[0]
         stop = min((self.rows - self.border.bottom) * size, self.query_tokens)
         return slice(min(self.border.top * size, stop), stop)
 
-    @property
+    @functools.cached_property
     def free_keys(self) -> slice:
         """Always whole blocks, since a ragged last block is pinned."""
         return slice(self.free_columns.start * self.block_shape[1], self.free_columns.stop * self.block_shape[1])
 
-    @property
+    @functools.cached_property
     def dense_queries(self) -> list[slice]:
         spans = slice(0, self.free_queries.start), slice(self.free_queries.stop, self.query_tokens)
         return [span for span in spans if span.stop > span.start]
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The most blocks that a free row keeps under `pooled`."""
         return self.border.left + self.keep + self.border.right
 
-    @property
+    @functools.cached_property
     def skips_nothing(self) -> bool:
         spends_all = self.top_p is None and self.keep == len(self.free_columns)
         return spends_all or not self.free_columns or not self.free_rows
 
-    @property
+    @functools.cached_property
     def pinned_pairs(self) -> int:
         """Query-key pairs of one head that the border keeps."""
         return self.query_tokens * self.key_tokens - _length(self.free_queries) * _length(self.free_keys)
 
-    @property
+    @functools.cached_property
     def free_pairs(self) -> int:
         """Query-key pairs of one head that its budget buys."""
         return _length(self.free_queries) * self.keep * self.block_shape[1]
 
-    @property
+    @functools.cached_property
     def kept_pairs(self) -> int:
         """Query-key pairs of one head that are computed when every row spends its budget."""
         return self.pinned_pairs + self.free_pairs

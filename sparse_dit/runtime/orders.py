@@ -1,7 +1,7 @@
 """The orders and selections that a run holds between steps, each under everything that it depends on."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -53,7 +53,9 @@ class OrderCache:
     def save(self, keys: Iterable[Key]) -> dict[Key, Entry | None]:
         """The entries as they are now, for `restore`. No tensor is copied: a slot's tensors are never changed."""
         found = {key: self._entries.get(key) for key in keys}
-        return {key: entry and replace(entry, slot=replace(entry.slot)) for key, entry in found.items()}
+        return {
+            key: entry and Entry(Slot(**vars(entry.slot)), entry.made_at, entry.used_at) for key, entry in found.items()
+        }
 
     def restore(self, saved: dict[Key, Entry | None]) -> None:
         for key, entry in saved.items():

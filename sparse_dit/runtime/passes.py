@@ -67,10 +67,20 @@ class Details(NamedTuple):
 class Pass:
     """A context manager. `describe` tells of the batch; it is called at most once, and only if anything is held."""
 
-    def __init__(self, run: Run, transformer: Hashable, describe: Callable[[], Rows], takes_over: bool = False) -> None:
-        """`takes_over` says that no other transformer of the run will be called again."""
+    def __init__(
+        self,
+        run: Run,
+        transformer: Hashable,
+        describe: Callable[[], Rows],
+        takes_over: bool = False,
+        needs_past: bool = False,
+    ) -> None:
+        """`takes_over` says that no other transformer of the run will be called again.
+
+        `needs_past` follows the rows through dense steps too, as rows without names need: see `samples`.
+        """
         self.run, self.transformer = run, transformer
-        self.describe = describe
+        self.describe, self._needs_past = describe, needs_past
         self.visits: Counter[Place] = Counter()
         self.all_dense: tuple[str, int] | None = None
         """If the first call went to the host's kernel, as every call no longer than it will: why, and its pairs."""
@@ -87,7 +97,6 @@ class Pass:
         self.end(failed=error is not None)
 
     def end(self, failed: bool = False) -> None:
-        # Tracks run through the dense steps too: only its past shows which request a row belongs to.
         if not failed and self._rows is not None:
             self._samples()
         self.run.end_pass(self._tracks, failed)
@@ -122,7 +131,7 @@ class Pass:
         example, tokens = autocast_inputs(query[:, :, :0], key[:, :, :0], value[:, :, :0])[0], key.shape[2] * ranks
         reason = self._dense_reason(example, tokens, place)
         dense_backend = self._dense_backend(example, tokens, details.has_kernel)
-        if is_first and reason in (None, reasons.DENSE_STEP, reasons.DENSE_LAYER):
+        if is_first and (reason in (None, reasons.DENSE_LAYER) or (reason == reasons.DENSE_STEP and self._needs_past)):
             self._start_sketch(self.run.route(example, tokens))
         if reason is not None:
             pairs = _pairs(query, key) * ranks

@@ -88,7 +88,8 @@ class Samples:
         kin = self._kin(rows, row, now)
         in_this_step = [track for track in kin if track.seen.step == now.step and track.seen.run == now.run]
         waiting = [track for track in kin if track not in in_this_step and _may_lead_to(track.seen, now)]
-        track = _nearest(waiting, rows, row, now)
+        distances = {each: _distance(each, rows, row) for each in waiting}
+        track = _nearest(distances, rows.likeness, now)
         # A sampler may replace all the noise in a step, and a prompt may change. A declared run is still one request.
         if track is None and now.is_declared and _has_no_windows(kin):
             track = next((each for each in waiting if each.row == row), None)
@@ -99,7 +100,7 @@ class Samples:
             sample = track.sample
         else:
             sample = next(self._numbers)
-        drift = math.inf if track is None else _distance(track, rows, row)
+        drift = math.inf if track is None else distances[track]
         number = next(self._numbers) if track is None or drift == math.inf else track.number
         earlier = [] if twin else [each for each in in_this_step if each.rows is not rows]
         repeats = any(0 < _distance(each, rows, row) <= SECOND_EVALUATION for each in earlier)
@@ -131,11 +132,11 @@ def _is_branch(twin: Track, rows: Rows, row: int, has_past: bool, now: Moment) -
     return rows.sketch.distance(row, twin.rows.sketch, twin.row) <= rows.likeness.distance
 
 
-def _nearest(waiting: list[Track], rows: Rows, row: int, now: Moment) -> Track | None:
-    """Of the tracks with the row's prompt and values like its own, the one of the nearest step, then the most alike."""
+def _nearest(distances: dict[Track, float], likeness: Likeness, now: Moment) -> Track | None:
+    """Of the tracks that are alike enough, the one of the nearest step, then the most alike."""
     ranks = {}
-    for track in waiting:
-        if (distance := _distance(track, rows, row)) <= rows.likeness.distance:
+    for track, distance in distances.items():
+        if distance <= likeness.distance:
             # An earlier loop was more likely cancelled than paused, and may have had the same seed.
             gap, is_earlier_loop = now.step - track.seen.step, track.seen.run != now.run
             ranks[track] = gap < 0, abs(gap), distance * (1 + is_earlier_loop), is_earlier_loop

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LATENT_VALUES = 1 << 14
-TOKENS, CHANNELS = 64, 32
+LATENT_VALUES = 1 << 13
+TOKENS, CHANNELS = 64, 16
 PROMPT_CHANNELS = 4
 
 
@@ -34,10 +34,11 @@ class Sketch:
 
     def distance(self, row: int, other: "Sketch", other_row: int) -> float:
         """0 for equal rows, and about 1 for unrelated ones. The part that differs most decides."""
-        (mine, my_squares), (theirs, their_squares) = self._centred, other._centred
-        squares = my_squares[row] + their_squares[other_row]
-        gaps = mine[row] - theirs[other_row]
-        return float((np.einsum("pv,pv->p", gaps, gaps) / (squares + 1e-30)).max())
+        (mine, my_squares), (theirs, their_squares) = self._contrasts[row], other._contrasts[other_row]
+        gaps = (
+            _square(a - b) / (c + d + 1e-30) for a, b, c, d in zip(mine, theirs, my_squares, their_squares, strict=True)
+        )
+        return max(gaps)
 
     def equal_share(self, row: int, other: "Sketch", other_row: int) -> float:
         return float((self._read[row] == other._read[other_row]).mean())
@@ -56,10 +57,14 @@ class Sketch:
         return self._values.float().nan_to_num(0.0, 0.0, 0.0).numpy()
 
     @cached_property
-    def _centred(self) -> tuple[np.ndarray, np.ndarray]:
-        """Less each channel's mean, which unrelated clips have in common; and each part's sum of squares."""
-        values = (self._read - self._read.mean(2, keepdims=True)).reshape(*self._read.shape[:2], -1)
-        return values, np.einsum("bpv,bpv->bp", values, values)
+    def _contrasts(self) -> list[tuple[list[np.ndarray], list[float]]]:
+        """For each row's parts, the differences between neighbouring positions, and their sums of squares.
+
+        Each channel's mean, which unrelated clips have in common, drops out of them.
+        """
+        values = self._read
+        rows = [list(row) for row in (values[:, :, 1:] - values[:, :, :-1]).reshape(*values.shape[:2], -1)]
+        return [(parts, list(map(_square, parts))) for parts in rows]
 
     @cached_property
     def _prompt_bytes(self) -> list[bytes]:
@@ -80,6 +85,10 @@ def sketch_projections(query: Tensor, key: Tensor, value: Tensor, start: int, to
     video = slice(start, start + tokens, _stride(tokens, TOKENS))
     inputs = (query, key, value) if query.shape[2] == key.shape[2] else (key, value)
     return Sketch(torch.stack([each[:, 0, video, :CHANNELS] for each in inputs], dim=1))
+
+
+def _square(values: np.ndarray) -> float:
+    return float(values.dot(values))
 
 
 def _stride(length: int, most: int) -> int:

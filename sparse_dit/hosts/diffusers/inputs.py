@@ -47,6 +47,11 @@ class Inputs:
             loop.per_batch = batch // stacked if batch % stacked == 0 else None
 
     @property
+    def has_names(self) -> bool:
+        """Whether it is known which rows are which sample, as in diffusers' own pipelines."""
+        return bool(self._loop and self._loop.per_batch)
+
+    @property
     def latents(self) -> Tensor:
         """The batch's latents, or the first sample's where the model takes a list."""
         return self._rows if isinstance(self._rows, Tensor) else self._rows[0]
