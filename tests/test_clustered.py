@@ -167,7 +167,7 @@ def test_a_selection_is_held_until_the_renewal_or_a_change_of_sparsity():
         for step in range(6):
             attention.set_step(step, 20)
             for branch in range(2):
-                attention(*clumped(1024, seed=step + branch), layer=0)
+                attention(*(tokens * (1 + 0.01 * (step + branch)) for tokens in clumped(1024)), layer=0)
                 seen.append(selecting.call_count)
     assert seen == [1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3]
 
