@@ -174,7 +174,7 @@ def block_sparse_attention(
     mask = to_mask(blocks, (query.shape[0], query.shape[1], *grid)).to(query.device)
     chosen, _ = backends.choose(backend, query, shape, causal, return_lse)
     if precision != "native":
-        chosen, note = backends.at_precision(chosen, query, SparseConfig(precision=precision).precision)
+        chosen, note = backends.at_precision(chosen, query, SparseConfig(precision=precision).precision, shape)
         if note:
             warnings.warn(note, stacklevel=2)
     with no_autocast(query):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
+from sparse_dit.core.memory import within_memory
 from sparse_dit.core.ordering.boxes import box_order
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
@@ -17,6 +18,10 @@ from sparse_dit.methods.slot import Slot
 
 def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
+    return within_memory(lambda: _attend(call, stages, slot, sparsity), call.query, call.key)
+
+
+def _attend(call: Call, stages: Stages, slot: Slot, sparsity: float) -> Tensor | int:
     order = current_order(call, stages, slot)
     selection = current_selection(call, stages, slot, order, sparsity)
     for heads, part in call.head_chunks(stages.attention_chunk_tokens):

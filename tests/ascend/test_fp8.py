@@ -85,6 +85,8 @@ def why_native(**settings):
 
 def test_what_rules_8_bits_out_is_named(card, monkeypatch):
     assert "256 keys or more" in why_native(block_shape=128)
+    with pytest.warns(UserWarning, match="256 keys or more"):
+        attend(*inputs(), random_mask(2, 4, 300, 1100), (128, 128))
     monkeypatch.setitem(sys.modules, "cann_ops_transformer", None)
     assert "Install the cann_ops_transformer extension" in why_native()
     card.soc_version = A2

@@ -113,7 +113,7 @@ def room_for(monkeypatch):
     return limit
 
 
-@pytest.mark.parametrize("method", ["pooled"])
+@pytest.mark.parametrize("method", ["pooled", "clustered"])
 def test_a_call_that_runs_out_of_memory_takes_fewer_heads_for_a_while(room_for, monkeypatch, method):
     inputs, settings = clumped(1100, heads=5), {"method": method, "backend": "reference", "min_tokens": 0}
     expected = sparse_attention(*inputs, **settings)
