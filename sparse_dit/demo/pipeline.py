@@ -135,7 +135,8 @@ class DemoPipeline(DiffusionPipeline):
 
         with self.progress_bar(total=num_inference_steps) as bar:
             for step, timestep in enumerate(self.scheduler.timesteps):
-                inputs = self.transformer, clip, positions, timestep.expand(len(clip))
+                # One timestep serves the batch. Embedded for each row, it would round differently at each batch size.
+                inputs = self.transformer, clip, positions, timestep[None]
                 with self.transformer.cache_context("cond"):
                     clean = predict_clean(*inputs, text)
                 if guidance_scale > 1:
