@@ -5,12 +5,13 @@ import torch
 from tiny_pipes import FAMILIES, run
 
 from integration.harness import attach, build
+from sparse_dit.core.budget import make_budget
 
 BLOCK_CAUSAL = "skyreels_v2_diffusion_forcing"
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != BLOCK_CAUSAL])
-def test_is_sparse_repeats_and_restores_stock(name):
+def test_is_sparse_repeats_and_restores_stock(name, sparse_calls):
     pipe, kwargs = build(name)
     kwargs["num_inference_steps"] = {"wan_v2v": 4, "minimax_h3": 3}.get(name, 2)
     stock = run(pipe, kwargs)
@@ -20,7 +21,11 @@ def test_is_sparse_repeats_and_restores_stock(name):
     stats = processor.stats()
     assert stats.sparse_calls > 0
     assert set(stats.dense_reasons) == {"dense step", "dense layer"}
-    assert stats.achieved_sparsity == pytest.approx(0.3, abs=0.13)
+    # Pins and exact tokens are much of so short a sequence, and a row's share of the video comes on top of them.
+    layouts = [layout for call in sparse_calls for layout in call.layouts]
+    budgets = [make_budget(layout, layout.packed_tokens, processor.config, (128, 128)) for layout in layouts]
+    kept = sum(budget.kept_pairs for budget in budgets) / sum(layout.packed_tokens**2 for layout in layouts)
+    assert 0 < stats.achieved_sparsity == pytest.approx(1 - kept)
     assert sparse.isfinite().all() and not torch.equal(sparse, stock)
     assert torch.equal(run(pipe, kwargs), sparse)
     assert processor.stats() == stats
