@@ -25,7 +25,7 @@ METHODS = ("clustered", "pooled")
 BUDGETS = ("layer", "row")
 PRECISIONS = ("native", "8bit")
 FORMAT_VERSION = 3
-_ADDED_IN = {"budget": 2, "early_sparsity": 2, "precision": 2, "skip_steps": 3, "min_computed_steps": 3}
+_ADDED_IN = {"budget": 2, "early_sparsity": 2, "precision": 2, "skip_steps": 3, "min_computed_steps": 3, "max_error": 3}
 """The format that each setting came with, if not the first. At its default it does what earlier releases did."""
 
 _NAMED_CONFIGS = Path(__file__).with_name("configs")
@@ -165,10 +165,17 @@ class SparseConfig:
     min_computed_steps: int = _setting(
         6, parsing.parse_count, "a count or a share of skip_steps leaves at least so many steps computed"
     )
+    max_error: float | None = _setting(
+        None,
+        _optional(partial(parsing.parse_share, excluded=0)),
+        "each layer is as sparse as this bound on its measured relative error allows; sparsity is then the cap",
+    )
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             object.__setattr__(self, setting.name, setting.metadata["parse"](setting.name, getattr(self, setting.name)))
+        if self.max_error is not None and self.method == "pooled":
+            raise InputError("max_error needs method='clustered', and method is 'pooled': unset one of them")
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> SparseConfig:

@@ -54,7 +54,7 @@ def sparse_attention(
         attn_mask, dropout_p, is_causal, enable_gqa: As in torch's SDPA, whose place this function can take. A call
             that is causal, has dropout, or has a mask that is more than padding runs dense, with a warning.
         **settings: Those of `SparseConfig` that concern one call: sparsity, method, top_p, sink_frames,
-            recent_frames, dense_frame_rows, block_shape, min_tokens, backend, budget and precision.
+            recent_frames, dense_frame_rows, block_shape, min_tokens, backend, budget, precision and max_error.
 
     Returns:
         The output, shaped as `query`.
@@ -87,6 +87,8 @@ def _why_dense(run: Run, query: Tensor, tokens: int) -> list[str]:
     if run.tally.sparse_calls or not skips_blocks(run.config):
         return []
     route = run.route(query, tokens)
+    if reasons.OVER_MAX_ERROR in run.tally.dense_reasons:
+        return [f"attention runs dense, because {reasons.OVER_MAX_ERROR}"]
     if route.dense_reason:
         return [f"attention runs dense, because {route.dense_reason}"]
     if tokens >= route.min_tokens or run.config.min_tokens is not None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparse_dit.config import SparseConfig
 from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.boxes import box_order
@@ -10,15 +11,14 @@ from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.selection import Selection
 from sparse_dit.core.stages import Stages
+from sparse_dit.methods.bounding import bounded_selection
 from sparse_dit.methods.probing import best_order
 from sparse_dit.methods.selecting import make_selection
 from sparse_dit.methods.slot import Slot
 
 
-def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) -> Tensor | int:
+def attend_clustered(call: Call, stages: Stages, order: Order, selection: Selection) -> Tensor | int:
     """Fill `call.output`, and return the query-key pairs computed."""
-    order = current_order(call, stages, slot)
-    selection = current_selection(call, stages, slot, order, sparsity)
     for heads, part in call.head_chunks(stages.attention_chunk_tokens):
         if part is call:
             stages.attend(call, order, selection)
@@ -27,11 +27,18 @@ def attend_clustered(call: Call, stages: Stages, slot: Slot, sparsity: float) ->
     return len(call.query) * call.budget.pinned_pairs + selection.free_pairs
 
 
-def current_selection(call: Call, stages: Stages, slot: Slot, order: Order, sparsity: float) -> Selection:
-    """The slot's selection, made first if the order is new or the run has moved on to another sparsity."""
-    if slot.selection is None or slot.sparsity != sparsity:
-        slot.selection, slot.sparsity = make_selection(call, stages, order), sparsity
-    return slot.selection
+def current_choice(call: Call, stages: Stages, slot: Slot, config: SparseConfig) -> tuple[Order, Selection] | None:
+    """The slot's order and selection, or None if only dense attention meets `max_error`.
+
+    The selection is made first if the order is new, or the run has moved on to another sparsity.
+    """
+    order = current_order(call, stages, slot)
+    if slot.sparsity != config.sparsity and config.max_error is None:
+        slot.selection = make_selection(call, stages, order)
+    elif slot.sparsity != config.sparsity and config.max_error is not None:
+        slot.selection, slot.estimate = bounded_selection(call, stages, order, config.max_error, slot.estimate)
+    slot.sparsity = config.sparsity
+    return None if slot.selection is None else (order, slot.selection)
 
 
 def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
@@ -40,7 +47,7 @@ def current_order(call: Call, stages: Stages, slot: Slot) -> Order:
         slot.order, slot.clustered_heads = best_order(call, stages, [_clusters(call, stages), *_positional(call)])
     elif slot.stale:
         slot.order = _clusters(call, stages).for_heads(slot.clustered_heads, otherwise=slot.order)
-        slot.selection = None
+        slot.selection = slot.sparsity = None
     slot.stale = False
     return slot.order
 
@@ -52,7 +59,7 @@ def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
     return (budget.free_queries, query_size, query_size), (budget.free_keys, key_size, GROUP_SIZE)
 
 
-def _raster(call: Call) -> Order:
+def raster_order(call: Call) -> Order:
     lengths = call.query_layout.video_tokens, call.key_layout.video_tokens
     return Order(
         *(torch.arange(n, device=call.key.device, dtype=torch.int32).expand(len(call.key), n) for n in lengths)
@@ -62,13 +69,13 @@ def _raster(call: Call) -> Order:
 def _positional(call: Call) -> list[Order]:
     grid = call.key_layout.grid
     if grid is None:
-        return [_raster(call)]
+        return [raster_order(call)]
     boxes = (box_order(grid, free.start, free.stop, *sizes, call.key.device) for free, *sizes in _sides(call))
-    return [Order(*(order.expand(len(call.key), -1) for order in boxes)), _raster(call)]
+    return [Order(*(order.expand(len(call.key), -1) for order in boxes)), raster_order(call)]
 
 
 def _clusters(call: Call, stages: Stages) -> Order:
-    order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in _raster(call)))
+    order = Order(*(side.clone(memory_format=torch.contiguous_format) for side in raster_order(call)))
     start, sides = call.key_layout.video_start, _sides(call)
     for heads, part in call.head_chunks(stages.chunk_tokens):
         movable = (

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.blocks import GROUP_SIZE, stretch, to_bits
+from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import find_outlier_limits
 from sparse_dit.core.ordering.order import Order
@@ -14,25 +15,48 @@ from sparse_dit.core.scoring import OwnKeys, score
 from sparse_dit.core.selection import Ranking, Selection, count_free_pairs, keep_best, rank, shared_counts
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows, for_estimates
+from sparse_dit.methods.sampled_rows import row_squares
+
+
+class ScoredHeads(NamedTuple):
+    """All that a selection is made from, whatever its budget. The lists have an entry for each chunk of heads."""
+
+    rankings: list[Ranking]
+    shares: list[Tensor]
+    """As in `RankedRows`."""
+    key_variance: Tensor
+    """[heads, free groups, head_dim]"""
+    value_squares: Tensor
+    """[heads, free groups]"""
+    query_squares: Tensor
+    """[heads, rows, head_dim]"""
 
 
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     """Heads are scored a chunk at a time, but the budget is shared out over all of them at once."""
+    return select_best(score_heads(call, stages, order), call.budget)
+
+
+def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
     budget, free = call.budget, call.budget.free_groups
     rankings, shares, sizes = [], [], []
     for heads, part in call.head_chunks(stages.chunk_tokens):
         query_index = source_index(order.query[heads], call.query_layout)[:, budget.free_queries]
-        ranking, share, _, key, value = rank_rows(part.with_finite_queries(), stages, query_index, order.key[heads])
+        ranking, share, query, key, value = rank_rows(part.with_finite_queries(), stages, query_index, order.key[heads])
         rankings.append(ranking)
         shares.append(share)
-        sizes.append((key.variance[:, free], (value.variance + value.mean.square())[:, free].sum(-1)))
+        value_squares = (value.variance + value.mean.square())[:, free].sum(-1)
+        sizes.append((key.variance[:, free], value_squares, row_squares(query, budget.block_shape[0])))
+    return ScoredHeads(rankings, shares, *map(torch.cat, zip(*sizes, strict=True)))
 
-    counts, bits, skipped_shares = shared_counts(rankings, budget), [], []
-    for ranking, share, chunk_counts in zip(rankings, shares, counts, strict=True):
+
+def select_best(scored: ScoredHeads, budget: Budget) -> Selection:
+    counts, bits, skipped_shares = shared_counts(scored.rankings, budget), [], []
+    for ranking, share, chunk_counts in zip(scored.rankings, scored.shares, counts, strict=True):
         kept = stretch(keep_best(ranking, chunk_counts), budget.unit // GROUP_SIZE)
         bits.append(to_bits(kept))
         skipped_shares.append(torch.where(kept, 0.0, share).sum(1))
-    limits = find_outlier_limits(torch.cat(skipped_shares), *map(torch.cat, zip(*sizes, strict=True)))
+    limits = find_outlier_limits(torch.cat(skipped_shares), scored.key_variance, scored.value_squares)
     most, every_count = None if budget.shared else budget.keep, torch.cat(counts)
     return Selection(torch.cat(bits), every_count, limits, count_free_pairs(every_count, budget), most)
 

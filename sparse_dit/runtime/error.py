@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.inputs import checked_scale, no_autocast
+from sparse_dit.core.inputs import checked_scale
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.operator import Operator
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.packing import pack, take
 from sparse_dit.methods.weighed_padding import WithPaddedKeys
+from sparse_dit.runtime.engine import query_layout
 
 ROWS = 256
 """Of each head. They give a call's error within a fifth, nine times in ten."""
@@ -42,6 +44,14 @@ class Measurement(NamedTuple):
     """The L2 norm of the output's difference from exact attention, over that of exact attention."""
 
 
+class Reading(NamedTuple):
+    layer_errors: dict[int, float]
+    """The root mean square of each layer's measurements, its series weighing as their numbers of calls."""
+    measurements: list[Measurement]
+    not_finite: list[int]
+    """The layers in which a measurement met a NaN or an infinity, and was left out."""
+
+
 @contextmanager
 def measuring_every_step() -> Iterator[None]:
     """Within it, runs measure each layer in each of their steps, which is slower."""
@@ -58,7 +68,7 @@ class ErrorProbe:
     def __init__(self) -> None:
         self._calls: Counter[Series] = Counter()
         self._norms: defaultdict[Series, list[tuple[int, Tensor]]] = defaultdict(list)
-        """For each measurement, its step, and the norms of the difference and of the exact output."""
+        """For each measurement, its step, and `error_norms` of the whole batch."""
 
     def wants(self, series: Series, step: int, is_oldest: bool) -> bool:
         """Counts a call. The first of a series is measured, and one in each step where the selection is oldest."""
@@ -66,49 +76,53 @@ class ErrorProbe:
         taken = self._norms[series]
         return not taken or ((is_oldest or _EVERY_STEP.get()) and taken[-1][0] != step)
 
-    def add(self, series: Series, step: int, norms: Tensor) -> None:
-        self._norms[series].append((step, norms))
+    def add(self, series: Series, step: int, norms: Sequence[Tensor]) -> None:
+        """`norms` are each sample's."""
+        together = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(list(norms)), dim=0)
+        self._norms[series].append((step, together))
 
-    def read(self) -> tuple[dict[int, float], list[Measurement]]:
-        """Each layer's error, its series weighing as their numbers of calls; and every measurement."""
+    def read(self) -> Reading:
         squares: defaultdict[int, list[tuple[int, float]]] = defaultdict(list)
-        measurements = []
+        measurements, not_finite = [], set()
         for series, taken in self._norms.items():
             if not taken:
                 continue
             norms = torch.stack([each.to(taken[0][1].device) for _, each in taken]).tolist()
-            errors = [gap / max(exact, 1e-30) for gap, exact in norms]
-            squares[series.layer].append((self._calls[series], math.fsum(e * e for e in errors) / len(errors)))
-            steps = (step for step, _ in taken)
-            measurements += [
-                Measurement(series.layer, series.module, *pair) for pair in zip(steps, errors, strict=True)
+            own = [
+                Measurement(series.layer, series.module, step, gap / max(exact, 1e-30))
+                for (step, _), (gap, exact) in zip(taken, norms, strict=True)
+                if math.isfinite(gap + exact)
             ]
+            measurements += own
+            if len(own) < len(taken):
+                not_finite.add(series.layer)
+            if own:
+                squares[series.layer].append((self._calls[series], statistics.fmean(each.error**2 for each in own)))
         layers = {
             layer: math.sqrt(sum(calls * square for calls, square in parts) / sum(calls for calls, _ in parts))
             for layer, parts in sorted(squares.items())
         }
-        return layers, measurements
+        return Reading(layers, measurements, sorted(not_finite))
 
 
 def error_norms(
     inputs: Sequence[Tensor], output: Tensor, layouts: Sequence[Layout], scale: float | None, exact: Operator, step: int
-) -> Tensor:
-    """Float32 [2]: over some of the video's rows, the norm of `output` less exact attention, and that of the latter.
+) -> list[Tensor]:
+    """For each sample, float32 [2]: on some video rows, the norms of `output` less exact attention, and of the latter.
 
     Tensors are [batch, heads, tokens, head_dim]. The rows differ from head to head, and from step to step.
     """
     query, key, value = inputs
     norms = []
-    with no_autocast(query):
-        for sample, layout in enumerate(layouts):
-            video = layout if query.shape[2] == layout.tokens else Layout(query.shape[2])
-            rows = _rows(query.shape[1], video.video_start, video.video_tokens, step % 4, query.device)
-            keys, values = pack(key[sample], layout)[None], pack(value[sample], layout)[None]
-            kernel = exact if layout.padding_bias is None else WithPaddedKeys(exact, key[sample], value[sample], layout)
-            wanted = kernel.dense(take(query[sample], rows)[None], keys, values, checked_scale(scale, query))[0].float()
-            both = torch.stack([take(output[sample], rows) - wanted, wanted])
-            norms.append(torch.linalg.vector_norm(both.flatten(1), dim=1))
-        return norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms), dim=0)
+    for sample, layout in enumerate(layouts):
+        video = query_layout(query, layout)
+        rows = _rows(query.shape[1], video.video_start, video.video_tokens, step % 4, query.device)
+        keys, values = pack(key[sample], layout)[None], pack(value[sample], layout)[None]
+        kernel = exact if layout.padding_bias is None else WithPaddedKeys(exact, key[sample], value[sample], layout)
+        wanted = kernel.dense(take(query[sample], rows)[None], keys, values, checked_scale(scale, query))[0].float()
+        both = torch.stack([take(output[sample], rows) - wanted, wanted])
+        norms.append(torch.linalg.vector_norm(both.flatten(1), dim=1))
+    return norms
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,18 +11,18 @@ from torch import Tensor
 from sparse_dit import backends
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
-from sparse_dit.core.budget import Budget
 from sparse_dit.core.inputs import autocast_inputs
 from sparse_dit.core.layout import Layout
-from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine, reasons
-from sparse_dit.runtime.error import Series, error_norms
+from sparse_dit.runtime.error import Series
 from sparse_dit.runtime.forecaster import Branch
-from sparse_dit.runtime.orders import Key, spans_of
+from sparse_dit.runtime.measuring import measure_dense, measure_sparse
+from sparse_dit.runtime.orders import Key
 from sparse_dit.runtime.padding import is_weighed
 from sparse_dit.runtime.route import Route, skips_blocks
 from sparse_dit.runtime.run import TWICE_A_STEP, Run
 from sparse_dit.runtime.samples import Rows, Track
+from sparse_dit.runtime.sparse_call import Outcome, SparseCall
 
 LEAST_NOISE = 0.02
 """Latents that drift this much further in the first step than a flow would take them have been given fresh noise."""
@@ -133,18 +133,14 @@ class Pass:
                 return None
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor | None:
-            query, key, value = autocast_inputs(query, key, value)
-            whole = details._replace(mask=mask)
-            output = None if reason else self._attend_sparse(query, key, value, place, whole, is_first)
-            if output is None and dense_backend is not None:
-                layouts = details.layouts(len(query), key.shape[2], mask)
-                if isinstance(layouts, str) and mask is None:
-                    layouts = [Layout(key.shape[2])] * len(query)
-                if not isinstance(layouts, str) and not is_weighed(layouts):
-                    output = engine.attend_dense(query, key, value, layouts, dense_backend, details.scale)
-                    if dense_backend.precision != "native":
-                        self._measure((query, key, value), output, layouts, place, details, dense_backend, 0.0)
-            return output
+            inputs, whole, backend = autocast_inputs(query, key, value), details._replace(mask=mask), dense_backend
+            if reason is None:
+                if isinstance(output := self._attend_sparse(*inputs, place, whole, is_first), Tensor):
+                    return output
+                self.run.count_dense(output, _pairs(query, key), counted=not details.row)
+                if output == reasons.OVER_MAX_ERROR:
+                    backend = self._native_backend(example, details.has_kernel)
+            return None if backend is None else self._attend_dense(inputs, place, whole, backend)
 
         return details.shards.on_whole(attend) if details.shards else attend(query, key, value, details.mask)
 
@@ -171,82 +167,78 @@ class Pass:
             if route.backend.precision == config.precision and tokens >= route.min_tokens:
                 self.run.tally.precision = route.backend.precision
                 return route.backend
-        return None if has_kernel else backends.dense_backend(config.backend, query)
+        return self._native_backend(query, has_kernel)
+
+    def _native_backend(self, query: Tensor, has_kernel: bool) -> Backend | None:
+        return None if has_kernel else backends.dense_backend(self.run.config.backend, query)
+
+    def _attend_dense(
+        self, inputs: tuple[Tensor, Tensor, Tensor], place: Place, details: Details, backend: Backend
+    ) -> Tensor | None:
+        """None if the call has a mask that only the host's kernel can apply."""
+        batch, _, tokens, _ = inputs[1].shape
+        layouts = details.layouts(batch, tokens, details.mask)
+        if isinstance(layouts, str) and details.mask is None:
+            layouts = [Layout(tokens)] * batch
+        if isinstance(layouts, str) or is_weighed(layouts):
+            return None
+        output = engine.attend_dense(*inputs, layouts, backend, details.scale)
+        if backend.precision != "native":
+            series = Series(self.transformer, place.layer, place.module, 0.0)
+            measure_dense(self.run, series, inputs, output, layouts, backend, details.scale)
+        return output
 
     def _attend_sparse(
         self, query: Tensor, key: Tensor, value: Tensor, place: Place, details: Details, is_first: bool
-    ) -> Tensor | None:
-        """None if the layout leaves the call dense after all."""
+    ) -> Tensor | str:
+        """The output, or the reason that the call is dense after all."""
         run, settings = self.run, self.run.schedule.settings(self.run.index)
         assert settings is not None
         route, layouts = run.route(query, key.shape[2]), details.layouts(len(query), key.shape[2], details.mask)
-        if not isinstance(layouts, str) and is_weighed(layouts):
+        if isinstance(layouts, str):
+            return layouts
+        if is_weighed(layouts):
             # Such padding joins through the plain stages, which need a log-sum-exp and choose whole blocks.
             route = route._replace(backend=backends.load(route.backend.name), unit_size=None)
-            layouts = layouts if route.backend.has_lse else reasons.UNSUPPORTED_MASK
-        budgets = [] if isinstance(layouts, str) else engine.budgets(query, layouts, settings, route)
-        if isinstance(layouts, str) or all(budget.skips_nothing for budget in budgets):
-            reason = layouts if isinstance(layouts, str) else reasons.NOTHING_SKIPPED
-            run.count_dense(reason, _pairs(query, key), counted=not details.row)
-            return None
-        call = _SparseCall(query, key, value, layouts, budgets, settings, route, place, details)
+            if not route.backend.has_lse:
+                return reasons.UNSUPPORTED_MASK
+        budgets = engine.budgets(query, layouts, settings, route)
+        if all(budget.skips_nothing for budget in budgets):
+            return reasons.NOTHING_SKIPPED
+        call = SparseCall(query, key, value, layouts, settings, route, details.scale, budgets)
         if route.method != "clustered":
-            result = call.attend(None)
+            result, slots = call.attend(None)
         else:
-            result = (is_first and self._attend_on_a_guess(call)) or self._attend_as(call, self._samples())
+            guessed = self._attend_on_a_guess(call, place, details.row) if is_first else None
+            result, slots = guessed or self._attend_with(call, self._keys(call, place, details.row, self._samples()))
+        if result is None:
+            return reasons.OVER_MAX_ERROR
         run.tally.add_sparse(route, result, _pairs(query, key), counted=not details.row)
-        self._measure((query, key, value), result.output, layouts, place, details, route.backend, settings.sparsity)
+        series = Series(self.transformer, place.layer, place.module, settings.sparsity)
+        measure_sparse(run, series, call, result.output, slots)
         return result.output
 
-    def _measure(
-        self,
-        inputs: Sequence[Tensor],
-        output: Tensor,
-        layouts: Sequence[Layout],
-        place: Place,
-        details: Details,
-        backend: Backend,
-        sparsity: float,
-    ) -> None:
-        run, series = self.run, Series(self.transformer, place.layer, place.module, sparsity)
-        if run.measures and run.tally.probe.wants(series, run.index, run.index in run.schedule.oldest_steps):
-            with run.tally.step_timer.aside():
-                norms = error_norms(inputs, output, layouts, details.scale, backend.native(), run.index)
-            run.tally.probe.add(series, run.index, norms)
-
-    def _attend_on_a_guess(self, call: "_SparseCall") -> engine.Result | None:
+    def _attend_on_a_guess(self, call: SparseCall, place: Place, row: int | None) -> Outcome | None:
         """Waiting for the sketch first would leave the device idle. So attend as the likely samples, then check."""
         rows, holdings = self._rows, self.run.holdings
         if self._tracks is not None or rows is None or rows.sketch is None or rows.sketch.has_arrived:
             return None
         if (guess := holdings.samples.likely(rows, self.run.moment)) is None:
             return None
-        saved = holdings.orders.save(self._keys(call, guess))
-        result = self._attend_as(call, guess)
+        keys = self._keys(call, place, row, guess)
+        saved = holdings.orders.save(keys)
+        outcome = self._attend_with(call, keys)
         if self._samples() == guess:
-            return result
+            return outcome
         holdings.orders.restore(saved)
         return None
 
-    def _attend_as(self, call: "_SparseCall", samples: list[int]) -> engine.Result:
+    def _attend_with(self, call: SparseCall, keys: list[Key]) -> Outcome:
         run = self.run
-        return call.attend(
-            [run.holdings.orders.slot(key, run.index, run.schedule) for key in self._keys(call, samples)]
-        )
+        return call.attend([run.holdings.orders.slot(key, run.index, run.schedule) for key in keys])
 
-    def _keys(self, call: "_SparseCall", samples: list[int]) -> list[Key]:
-        """A key for each row of the call. Calls at one place, as for groups of heads, differ by their turn."""
-        batch, row = len(call.query), call.details.row
-        which: list[Hashable] = [(call.place, self.visits[call.place])] * batch
-        if row is not None:
-            samples, which = [samples[(row + each) % len(samples)] for each in range(batch)], [call.place] * batch
-        elif samples[:batch] * (len(samples) // batch) != samples:
-            # The layer has regrouped the batch. Fewer whole branches, as FasterCache leaves, are no regrouping.
-            samples, which = samples[:1] * batch, [(which[0], *samples, each) for each in range(batch)]
-        return [
-            Key(self.transformer, sample, name, spans_of(call.query, layout, budget, call.details.scale))
-            for sample, name, layout, budget in zip(samples, which, call.layouts, call.budgets, strict=False)
-        ]
+    def _keys(self, call: SparseCall, place: Place, row: int | None, samples: list[int]) -> list[Key]:
+        return call.keys(self.transformer, place, self.visits[place], row, samples)
 
     def _start_sketch(self, route: Route) -> None:
         """In the first call, so that the copy has arrived by the time that a sparse layer needs it."""
@@ -264,21 +256,6 @@ class Pass:
             self._rows = self._rows or self.describe()
             self._tracks = self.run.holdings.identify(self._rows, self.run.moment)
         return self._tracks
-
-
-class _SparseCall(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    layouts: Sequence[Layout]
-    budgets: Sequence[Budget]
-    settings: SparseConfig
-    route: Route
-    place: Place
-    details: Details
-
-    def attend(self, slots: Sequence[Slot] | None) -> engine.Result:
-        return engine.attend(*self[:4], self.settings, self.route, self.details.scale, slots)
 
 
 def short_below(config: SparseConfig, query: Tensor) -> int:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.pickling import pickled_by_name
+from sparse_dit.runtime.checks import KernelChecks
 from sparse_dit.runtime.engine import Result
 from sparse_dit.runtime.error import ErrorProbe, Measurement
 from sparse_dit.runtime.route import Route
@@ -31,7 +32,7 @@ class Stats:
     """What ran the sparse calls; None if there were none. The same goes for `method`."""
     method: str | None
     notes: tuple[str, ...]
-    """Why `auto` passed over other back ends, or the method or the precision is not the usual one."""
+    """Why `auto` passed over other back ends, or the method or the precision is not the usual one; and any fault."""
     run_sparsity: float = 0.0
     """Share of the whole run's token pairs not computed exactly, dense calls included."""
     precision: str = "native"
@@ -48,6 +49,9 @@ class Stats:
     """By the layer's number: the relative L2 error of its sparse and 8-bit calls, measured on a sample of them."""
     measurements: tuple[Measurement, ...] = field(default=(), repr=False, compare=False)
     """That sample, for the package's own tools."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "measurements"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Stats(**state)))
@@ -90,7 +94,7 @@ class Tally:
         self.calls = self.sparse_calls = self.computed_passes = self.forecast_passes = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
-        self.step_timer, self.probe = StepTimer(), ErrorProbe()
+        self.step_timer, self.probe, self.checks = StepTimer(), ErrorProbe(), KernelChecks()
         self._longest = self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
         self._routes: dict[tuple[str, str], None] = {}
@@ -134,7 +138,10 @@ class Tally:
             # A call of unknown size is taken to be as large as the others' mean.
             size = (self._sparse_size + self._dense_size) * self.calls / (self.calls - self._calls_of_unknown_size)
             sparse_share = self._sparse_size / size
-        layer_errors, measurements = self.probe.read()
+        layer_errors, measurements, not_finite = self.probe.read()
+        notes = [
+            f"layer {layer} had a NaN or an infinity in a call, which its error leaves out" for layer in not_finite
+        ]
         return Stats(
             sparse_calls=self.sparse_calls,
             dense_calls=self.dense_reasons.total(),
@@ -143,7 +150,7 @@ class Tally:
             achieved_sparsity=achieved,
             backend=", ".join(dict.fromkeys(backend for backend, _ in self._routes)) or None,
             method=", ".join(dict.fromkeys(method for _, method in self._routes)) or None,
-            notes=tuple(self._notes),
+            notes=(*self._notes, *notes),
             run_sparsity=achieved * sparse_share,
             precision=self.precision,
             slower=self._slower(),

@@ -1,0 +1,53 @@
+"""Tells a wrong kernel from a hard layer: each layer's first call of each kind is held against its definition."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_dit.core.backend import Backend
+from sparse_dit.runtime.error import Series
+
+
+class _Check(NamedTuple):
+    backend: Backend
+    gaps: Tensor
+    """As `checking.check_clustered` gives them, on their way to the host."""
+    copied: torch.Event | None
+
+
+class KernelChecks:
+    def __init__(self) -> None:
+        self._checks: dict[Series, _Check] = {}
+
+    def wants(self, series: Series) -> bool:
+        return series not in self._checks
+
+    def add(self, series: Series, backend: Backend, gaps: Tensor) -> None:
+        copied = None
+        if gaps.device.type in ("cuda", "npu"):
+            module, device = torch.get_device_module(gaps.device), gaps.device
+            gaps, copied = gaps.to("cpu", non_blocking=True), module.Event()
+            copied.record(module.current_stream(device))
+        self._checks[series] = _Check(backend, gaps, copied)
+
+    def fault(self, wait: bool) -> str | None:
+        """The text of a warning if any layer failed. Without `wait`, a check still on the device is passed over."""
+        failed: list[tuple[float, int, Backend]] = []
+        for series, (backend, gaps, copied) in self._checks.items():
+            if copied is not None and wait:
+                copied.synchronize()
+            if copied is None or copied.query():
+                failed += [(gap, series.layer, backend) for gap, rounding in gaps.tolist() if gap > rounding]
+        if not failed:
+            return None
+        worst, _, backend = max(failed, key=lambda each: each[0])
+        layers = sorted({layer for _, layer, _ in failed})
+        how = "is not finite" if worst == torch.inf else f"is off by up to {worst:.2g}"
+        remedy = "backend='reference'" if backend.name == "torch" else "another backend, such as 'torch'"
+        remedy = "precision='native'" if all(each.precision == "8bit" for _, _, each in failed) else remedy
+        return (
+            f"the {backend.name} back end computes wrong attention in layer{'s' * (len(layers) > 1)} "
+            f"{', '.join(map(str, layers))}: against plain torch on the same blocks its output {how}, which no setting "
+            f"explains. Do not trust this run. Use {remedy}, and report it with the output of `sparse-dit doctor`"
+        )
