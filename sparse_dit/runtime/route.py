@@ -34,6 +34,8 @@ def skips_blocks(config: SparseConfig) -> bool:
 
 def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route:
     """`sparse_steps` is how many the run has: the more there are, the sooner ordering the tokens pays."""
+    if config.max_error is not None:
+        config = config.replace(method="clustered")
     backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=config.method == "clustered")
     steps, method = max(sparse_steps, 1), config.method or "clustered"
     if config.method is None and (

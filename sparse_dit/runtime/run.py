@@ -71,7 +71,7 @@ class Run:
         self._passes = self._passes_before = 0
         self._layers_seen: dict[Hashable, int] = {}
         self._layer_counts: dict[Hashable, int] = {}
-        self._explained = self._in_own_pass = False
+        self._explained = self._in_own_pass = self._has_told_of_fault = False
 
     @property
     def total(self) -> int | None:
@@ -118,12 +118,15 @@ class Run:
         self._end_open_pass()
         self.holdings.clear()
         self.unmarked = None
+        self._tell_of_wrong_kernels(wait=True)
         self.conclude()
 
     def conclude(self) -> None:
         """Give the warnings of a run's end, and free nothing."""
         self._end_open_pass()
         self.ended_at = next(_TICKS) if self.ended_at is None else self.ended_at
+        # A bare loop ends inside its last attention call, which must not wait.
+        self._tell_of_wrong_kernels(wait=False)
         passed = [step for step in self.schedule.skipped if self.first_index + 2 <= step < self.index]
         if passed and not self.tally.forecast_passes:
             self._tell(NOTHING_FORECAST)
@@ -131,6 +134,7 @@ class Run:
             self.explain(shortfall)
 
     def stats(self) -> Stats:
+        self._tell_of_wrong_kernels(wait=True)
         return self.tally.summary(self.config.sparsity)
 
     def forecast(self, branch: Branch) -> Any:
@@ -246,6 +250,11 @@ class Run:
         self.tally.add_note(message)
         self.warn(message)
 
+    def _tell_of_wrong_kernels(self, wait: bool) -> None:
+        if not self._has_told_of_fault and (fault := self.tally.checks.fault(wait)):
+            self._has_told_of_fault = True
+            self._tell(fault)
+
     def _end_open_pass(self) -> None:
         if self.unmarked is not None:
             self.unmarked.end()
@@ -255,7 +264,7 @@ class Run:
         if tally.sparse_calls:
             asked = min(config.sparsity, config.early_sparsity or 1)
             achieved = tally.sparsity_known_on_host()
-            if achieved is None or achieved >= FAR_BELOW * asked:
+            if achieved is None or config.max_error is not None or achieved >= FAR_BELOW * asked:
                 return None
             return (
                 f"the run achieved a sparsity of {achieved:.2f} where {asked:g} was asked for, because pinned frames "
