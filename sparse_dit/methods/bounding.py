@@ -17,6 +17,7 @@ from sparse_dit.core.blocks import GROUP_SIZE, stretch
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import find_outlier_limits
+from sparse_dit.core.memory import within_memory
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
 from sparse_dit.core.selection import Ranking, Selection, with_pins
@@ -41,7 +42,9 @@ def bounded_selection(
     probes = spread_probes(PROBES, queries.stop - queries.start, budget.block_shape[0], call.query.device)
     places = source_index(order.query, call.query_layout)[:, queries].index_select(1, probes.place)
     query, ladder = finite(take(call.query, places)), _ladder(budget)
-    squares = _squared_errors(call, stages, order, query, probes, scored, ladder)
+    squares = within_memory(
+        lambda: _squared_errors(call, stages, order, query, probes, scored, ladder), call.query, call.key
+    )
 
     rounding = last.rounding if last is not None and last.error is not None else _rounding_error(call, query)
     *gaps, exact = squares.tolist()
