@@ -10,6 +10,7 @@ from sparse_dit import backends
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.operator import BlockShape
+from sparse_dit.text.errors import InputError
 
 
 class Route(NamedTuple):
@@ -41,6 +42,11 @@ def resolve(query: Tensor, config: SparseConfig, sparse_steps: int = 1) -> Route
     needs_lse = config.method == "clustered" or (config.method is None and is_auto)
     backend, notes = backends.choose(config.backend, query, config.block_shape, return_lse=needs_lse)
     method = config.method or ("clustered" if backend.has_lse else "pooled")
+    if config.max_error is not None and method == "pooled":
+        raise InputError(
+            f"max_error needs method='clustered', and backend {backend.name!r} returns no log-sum-exp for it. "
+            "Use backend='auto', or unset max_error"
+        )
     if config.method is None and method == "pooled":
         notes = (
             *notes,
