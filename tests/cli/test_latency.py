@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 import saved_pipes
 import torch
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
 from sparse_dit.backends.portable import PortableBackend
 from sparse_dit.cli import main
@@ -12,6 +13,7 @@ from sparse_dit.runtime import engine
 from sparse_dit.tools.latency import trials as latency
 from sparse_dit.tools.loading import random_weights
 from sparse_dit.tools.loading.random_weights import BLUEPRINTS
+from sparse_dit.tools.measuring import stages
 
 SMALL = ["--frames", "5", "--height", "192", "--width", "256"]
 SPARSE = ["--min-tokens", "0", "--sink-frames", "0", "--sparsity", "0.3"]
@@ -82,6 +84,29 @@ def test_end_to_end(command, saved, capsys):
     printed = capsys.readouterr().out
     for words in ("text encoding", "a dense step", "a sparse step", "decoding", "peak memory", "Attention "):
         assert words in printed
+
+
+def test_the_steps_listed_as_forecast_are_those_in_which_no_block_ran(command, saved, monkeypatch, capsys):
+    ran, advance, forward = [0], stages._Stopwatch.advance, WanTransformerBlock.forward
+    monkeypatch.setattr(stages._Stopwatch, "advance", lambda *arguments: ran.append(0) or advance(*arguments))
+    monkeypatch.setattr(WanTransformerBlock, "forward", lambda *given: ran.append(ran.pop() + 1) or forward(*given))
+    flags = ["--steps=14", "--skip-steps=6", "--early-sparsity=0.2", "--repeats=1", "--project-steps=14"]
+    assert main([*command, *flags]) == 0
+    _, (trial,), summary = saved()["modes"]["eager"].values()
+    assert trial["forecast_steps"] == [step for step, blocks in enumerate(ran[-15:-1]) if not blocks]
+    assert sorted(trial["early_steps"] + trial["sparse_steps"] + trial["forecast_steps"]) == list(range(14))
+    ends_s = sum(summary["dense"][part]["median_s"] for part in ("encoding", "decoding"))
+    assert summary["projection"]["sparse_s"] == pytest.approx(ends_s + sum(trial["step_s"]))
+    assert "8 of them sparse and 6 forecast" in capsys.readouterr().out
+
+
+def test_skipping_alone_is_projected_from_a_few_steps(command, saved, capsys):
+    flags = ["--sparsity=0", "--skip-steps=50%", "--steps=14", "--per-step", "--repeats=1", "--project-steps=40"]
+    assert main([*command, *flags]) == 0
+    _, (trial,), summary = saved()["modes"]["eager"].values()
+    assert (len(trial["step_s"]), trial["forecast_steps"], trial["sparse_steps"]) == (3, [2], [])
+    assert summary["projection"]["sparse_s"] == pytest.approx(10 * sum(trial["step_s"][:2]) + 20 * trial["step_s"][2])
+    assert "any gain is from forecast steps" in capsys.readouterr().out
 
 
 def test_wan_22s_second_transformer_has_an_ordering_step_of_its_own(saved, tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def read_sampling(pipe: Any, total: int) -> Sampling:
         sigmas = tuple(1 - sigma for sigma in sigmas)
     if len(sigmas) != total + 1 or not is_flow(sigmas):
         return Sampling(refusal=f"the scheduler's noise levels are not those of {total} steps of a flow")
-    return Sampling(sigmas, _handover(pipe, total), getattr(pipe, "prediction_type", None) == "sample")
+    return Sampling(sigmas, handover_of(pipe, total), getattr(pipe, "prediction_type", None) == "sample")
 
 
 def _why_not(scheduler: Any) -> str | None:
@@ -37,7 +37,7 @@ def _why_not(scheduler: Any) -> str | None:
     return f"forecasting has not been shown to work with {name}"
 
 
-def _handover(pipe: Any, total: int) -> int | None:
+def handover_of(pipe: Any, total: int) -> int | None:
     """The first step of Wan 2.2's second transformer."""
     if (ratio := getattr(getattr(pipe, "config", None), "boundary_ratio", None)) is None:
         return None

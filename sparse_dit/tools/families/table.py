@@ -31,13 +31,16 @@ def _is_wan_flf2v(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.transformer.get("pos_embed_seq_len"))
 
 
-def _wan_blueprint(height: int, width: int, **transformer: Any) -> Blueprint:
+def _wan_blueprint(height: int, width: int, shift: float, **transformer: Any) -> Blueprint:
     return Blueprint(
         "WanPipeline",
         Part("WanTransformer3DModel", transformer),
         (Part("UMT5EncoderModel", {**_T5_XXL, "vocab_size": 256384}),),
         Part("AutoencoderKLWan"),
-        Part("UniPCMultistepScheduler", {"prediction_type": "flow_prediction", "use_flow_sigmas": True}),
+        Part(
+            "UniPCMultistepScheduler",
+            {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift},
+        ),
         height,
         width,
         frames=81,
@@ -69,8 +72,8 @@ _WAN = Family(
     ),
     shapes={"wan-1.3b": Shape(12, (21, 30, 52), 128), "wan-14b": Shape(40, (21, 45, 80), 128)},
     blueprints={
-        "wan-1.3b": _wan_blueprint(480, 832, num_attention_heads=12, ffn_dim=8960, num_layers=30),
-        "wan-14b": _wan_blueprint(720, 1280, num_attention_heads=40, ffn_dim=13824, num_layers=40),
+        "wan-1.3b": _wan_blueprint(480, 832, 3.0, num_attention_heads=12, ffn_dim=8960, num_layers=30),
+        "wan-14b": _wan_blueprint(720, 1280, 5.0, num_attention_heads=40, ffn_dim=13824, num_layers=40),
     },
 )
 

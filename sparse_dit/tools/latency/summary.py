@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from sparse_dit.config import SparseConfig
 from sparse_dit.runtime.schedule import Schedule
+from sparse_dit.tools.latency.steps import steps_by_kind
 from sparse_dit.tools.measuring.baseline import Baseline
 from sparse_dit.tools.measuring.timing import Timing
 
@@ -15,21 +16,24 @@ Run = dict[str, Any]
 
 # Two timings of a dense kernel that are closer than this ratio count as the same.
 _NOISE = 1.03
+_SPARSE_PARTS = ("early_step", "early_ordering_step", "sparse_step", "ordering_step", "reusing_step")
+_LISTED = ("early", "sparse", "ordering", "forecast")
 
 
-def schedule(
-    config: SparseConfig, method: str | None, total: int, handover: int | None = None
-) -> tuple[list[int], list[int]]:
-    """The sparse steps of a run of `total`, and those of them that also order the tokens.
+def _of_kind(steps: Run, total: int) -> dict[str, set[int]]:
+    """Each of `total` steps under the one part of the summary that gives its cost."""
+    early, sparse, ordering, forecast = (set(steps[f"{name}_steps"]) for name in _LISTED)
+    return {
+        "all_pairs_step": set(range(total)) - early - sparse - forecast,
+        "early_ordering_step": early & ordering,
+        "early_step": early - ordering,
+        "ordering_step": sparse & ordering,
+        "reusing_step": sparse - ordering,
+        "forecast_step": forecast,
+    }
 
-    A second transformer, which takes over at step `handover`, makes a first order of its own.
-    """
-    sparse = config.sparse_steps(total)
-    orders = Schedule(config, total, handover=handover).renewals() if method == "clustered" else []
-    return list(sparse), [step for step in orders if step in sparse]
 
-
-def _mean_step(run: Run, steps: Sequence[int]) -> float | None:
+def _mean_step(run: Run, steps: Collection[int]) -> float | None:
     # A mean, because a median would leave out the few steps that pay for the ordering.
     return fmean(run["step_s"][step] for step in steps) if steps else None
 
@@ -38,34 +42,33 @@ def _is_whole(run: Run) -> bool:
     return run["decode_s"] is not None
 
 
-_PARTS: dict[str, Callable[[Run], float | None]] = {
-    "encoding": lambda run: run["encode_s"] if _is_whole(run) else None,
-    "denoising": lambda run: sum(run["step_s"]) if _is_whole(run) else None,
-    "dense_step": lambda run: _mean_step(run, [s for s in range(len(run["step_s"])) if s not in run["sparse_steps"]]),
-    "sparse_step": lambda run: _mean_step(run, run["sparse_steps"]),
-    "ordering_step": lambda run: _mean_step(run, run["ordering_steps"]),
-    "reusing_step": lambda run: _mean_step(run, [s for s in run["sparse_steps"] if s not in run["ordering_steps"]]),
-    "decoding": lambda run: run["decode_s"],
-    "total": lambda run: run["encode_s"] + sum(run["step_s"]) + run["decode_s"] if _is_whole(run) else None,
-}
+def _parts(run: Run) -> dict[str, float | None]:
+    kinds = _of_kind(run, len(run["step_s"])) | {"sparse_step": set(run["sparse_steps"])}
+    # As the setting `dense_steps` counts them: with the early steps, even where those are sparse.
+    kinds["dense_step"] = kinds["all_pairs_step"] | set(run["early_steps"])
+    parts = {part: _mean_step(run, steps) for part, steps in kinds.items()}
+    if not _is_whole(run):
+        return parts
+    stages = {"encoding": run["encode_s"], "denoising": sum(run["step_s"]), "decoding": run["decode_s"]}
+    return {**stages, **parts, "total": sum(stages.values())}
 
 
-def summarise(
-    runs: dict[str, Any], baseline: Baseline, config: SparseConfig, project_steps: int | None
-) -> dict[str, Any]:
-    """The summary of `runs["dense"]` and `runs["sparse"]`. What was not measured is None."""
+def summarise(runs: dict[str, Any], baseline: Baseline, projected: Schedule | None) -> dict[str, Any]:
+    """The summary of `runs["dense"]` and `runs["sparse"]`. What was not measured is None.
+
+    `projected` is the schedule of a run to estimate from the timed steps.
+    """
     timings = {side: _timings(runs[side]) for side in ("dense", "sparse")}
     dense, sparse = ({part: timing.median_s for part, timing in side.items()} for side in timings.values())
     first = runs["sparse"][0]
     speedup: dict[str, float] = {part: dense[part] / sparse[part] for part in ("denoising", "total") if part in sparse}
-    steps = [part for part in ("sparse_step", "ordering_step", "reusing_step") if part in sparse]
+    steps = [part for part in _SPARSE_PARTS if part in sparse]
     speedup |= {part: dense["dense_step"] / sparse[part] for part in steps}
 
     attention_s = baseline.calls_per_step * baseline.call_s
     share = {"step": attention_s / dense["dense_step"]} if baseline.shape else {}
     if share and "total" in dense:
         share["total"] = share["step"] * dense["denoising"] / dense["total"]
-    total_steps = project_steps or (None if _is_whole(first) else first["planned_steps"])
     return {
         **{side: {part: timing.to_dict() for part, timing in parts.items()} for side, parts in timings.items()},
         "peak_memory_bytes": {side: max(run["peak_memory_bytes"] for run in runs[side]) for side in timings},
@@ -73,12 +76,13 @@ def summarise(
         "attention_share": share,
         "ceiling": {part: 1 / (1 - value) if value < 1 else None for part, value in share.items()},
         "step_speedup_over_best": _over_best(baseline, dense, sparse),
-        "projection": _project(config, first, total_steps, dense, sparse) if total_steps else None,
+        "projection": projected and _project(projected, first["stats"], dense, sparse),
     }
 
 
 def _timings(runs: Sequence[Run]) -> dict[str, Timing]:
-    samples = {part: [s for run in runs if (s := read(run)) is not None] for part, read in _PARTS.items()}
+    parts = [_parts(run) for run in runs]
+    samples = {part: [seconds for each in parts if (seconds := each[part]) is not None] for part in parts[0]}
     return {part: Timing(tuple(seconds)) for part, seconds in samples.items() if seconds}
 
 
@@ -93,27 +97,35 @@ def _over_best(baseline: Baseline, dense: dict[str, float], sparse: dict[str, fl
 
 
 def _project(
-    config: SparseConfig, run: Run, total: int, dense: dict[str, float], sparse: dict[str, float]
+    schedule: Schedule, stats: dict[str, Any], dense: dict[str, float], sparse: dict[str, float]
 ) -> dict[str, Any] | None:
-    """A run of `total` steps, from the measured parts. An ordering step stands in for a reusing one never timed."""
-    if "sparse_step" not in sparse:
+    """A run on `schedule`, from the measured parts. None if the timed run skipped nothing."""
+    if not stats["sparse_calls"] and "forecast_step" not in sparse:
         return None
-    handover = run.get("handover") and round(run["handover"] * total / run["planned_steps"])
-    sparse_steps, orders = map(len, schedule(config, run["stats"]["method"], total, handover))
+    # A sampler may turn out not to be forecastable only once it runs.
+    schedule = replace(schedule, may_skip="forecast_step" in sparse)
+    total, steps = schedule.total or 1, steps_by_kind(schedule, stats["method"])
+    costs = _step_costs(dense["dense_step"], sparse)
     ends_s = dense.get("encoding", 0) + dense.get("decoding", 0)
     dense_s = ends_s + total * dense["dense_step"]
-    sparse_s = (
-        ends_s
-        + (total - sparse_steps) * sparse.get("dense_step", dense["dense_step"])
-        + orders * sparse.get("ordering_step", sparse["sparse_step"])
-        + (sparse_steps - orders) * sparse.get("reusing_step", sparse["sparse_step"])
-    )
+    sparse_s = ends_s + sum(len(found) * costs[part] for part, found in _of_kind(steps, total).items())
     return {
         "steps": total,
-        "sparse_steps": sparse_steps,
-        "ordering_steps": orders,
+        **{name: len(found) for name, found in steps.items()},
         "covers": "total" if "total" in dense else "denoising",
         "dense_s": dense_s,
         "sparse_s": sparse_s,
         "speedup": dense_s / sparse_s,
     }
+
+
+def _step_costs(stock_s: float, timed: dict[str, float]) -> dict[str, float]:
+    """Seconds for each kind of step. One that was not timed is charged as the next dearer kind."""
+    costs = {"all_pairs_step": timed.get("all_pairs_step", stock_s)}
+    costs["early_ordering_step"] = timed.get("early_ordering_step", timed.get("early_step", costs["all_pairs_step"]))
+    costs["early_step"] = timed.get("early_step", costs["early_ordering_step"])
+    costs["reusing_step"] = timed.get("reusing_step", timed.get("ordering_step", costs["early_step"]))
+    # Ordering the tokens takes as long at any sparsity.
+    ordering_s = max(costs["early_ordering_step"] - costs["early_step"], 0)
+    costs["ordering_step"] = timed.get("ordering_step", costs["reusing_step"] + ordering_s)
+    return costs | {"forecast_step": timed.get("forecast_step", costs["all_pairs_step"])}

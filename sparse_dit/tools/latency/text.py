@@ -11,10 +11,13 @@ from sparse_dit.tools.output.tables import text_table
 _ROWS = {
     "encoding": "text encoding",
     "denoising": "denoising",
-    "dense_step": "  a dense step",
+    "all_pairs_step": "  a dense step",
+    "early_step": "  an early step",
+    "early_ordering_step": "    ordering the tokens",
     "sparse_step": "  a sparse step",
     "ordering_step": "    ordering the tokens",
     "reusing_step": "    reusing the order",
+    "forecast_step": "  a forecast step",
     "decoding": "decoding",
     "total": "end to end",
 }
@@ -67,12 +70,18 @@ def _notes(trials: dict[str, Any]) -> list[str]:
             f"Sparse steps timed: {first}{f' to {final}' if final > first else ''}, counting from 0, "
             f"of {last['planned_steps']}{ordered if last['ordering_steps'] else ''}."
         )
-    else:
-        notes.append("No call was sparse, so both columns time dense attention. The reasons are listed below.")
+    elif not last["stats"]["sparse_calls"]:
+        outcome = "any gain is from forecast steps" if last["forecast_steps"] else "both columns time dense attention"
+        notes.append(f"No call was sparse, so {outcome}. The reasons are listed below.")
+    if last["forecast_steps"]:
+        notes.append(f"Forecast steps timed: {len(last['forecast_steps'])} of {len(last['step_s'])}.")
     for part, name in (("step", "a dense step"), ("total", "a dense clip")):
         if summary["ceiling"].get(part):
             share, ceiling = summary["attention_share"][part], summary["ceiling"][part]
-            notes.append(f"Attention is {share:.0%} of {name}, so the best speed-up possible is {ceiling:.2f}x.")
+            without = " with no step skipped" if part == "total" and last["forecast_steps"] else ""
+            notes.append(
+                f"Attention is {share:.0%} of {name}, so the best speed-up possible{without} is {ceiling:.2f}x."
+            )
         elif part in summary["ceiling"]:
             notes.append(f"Attention alone took longer than {name}: the machine is too busy to tell its share.")
     if over_best := summary["step_speedup_over_best"]:
@@ -81,8 +90,10 @@ def _notes(trials: dict[str, Any]) -> list[str]:
             f"Against it, a sparse step's speed-up would be {over_best:.2f}x."
         )
     if projection := summary["projection"]:
+        forecast = f" and {projection['forecast_steps']} forecast" if projection["forecast_steps"] else ""
         notes.append(
-            f"Estimate for {projection['steps']} steps, {projection['sparse_steps']} of them sparse "
+            f"Estimate for {projection['steps']} steps, {projection['early_steps'] + projection['sparse_steps']} of "
+            f"them sparse{forecast} "
             f"({_ROWS[projection['covers']]}): {projection['dense_s']:.1f} s dense, {projection['sparse_s']:.1f} s "
             f"sparse, {projection['speedup']:.2f}x."
         )

@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.tools.latency.summary import schedule, summarise
+from sparse_dit.runtime.schedule import Schedule
+from sparse_dit.tools.latency.steps import one_of_each, steps_by_kind
+from sparse_dit.tools.latency.summary import summarise
 from sparse_dit.tools.measuring.runner import Runner
 from sparse_dit.tools.measuring.stacks import compile_blocks, compiled_graphs
 from sparse_dit.tools.measuring.timing import peak_memory
@@ -48,6 +50,10 @@ def measure_latency(
         "baseline": asdict(baseline),
         "modes": {},
     }
+    schedule = runner.schedule(config)
+    projected = None if protocol.per_step is None else schedule
+    if protocol.project_steps is not None:
+        projected = runner.schedule(config, protocol.project_steps)
     with baseline.use():
         for mode in protocol.modes:
             announce(f"{mode}: warming up")
@@ -59,7 +65,7 @@ def measure_latency(
             results["modes"][mode] = trials
             for repeat in range(protocol.repeats):
                 # The sides alternate, so that a card that heats up slows both alike.
-                for side, settings in (("dense", None), ("sparse", config)):
+                for side, settings in (("dense", None), ("sparse", schedule)):
                     announce(f"{mode}: {side} trial {repeat + 1} of {protocol.repeats}")
                     trial = _timed_trial(runner, settings, protocol)
                     if trial["compiled_during_run"]:
@@ -67,35 +73,32 @@ def measure_latency(
                         trial = _timed_trial(runner, settings, protocol)
                     trials[side].append(trial)
                     if side == "sparse":
-                        trials["summary"] = summarise(trials, baseline, config, protocol.project_steps)
+                        trials["summary"] = summarise(trials, baseline, projected)
                         results["complete"] = mode == protocol.modes[-1] and repeat + 1 == protocol.repeats
                     yield results
 
 
-def _timed_trial(runner: Runner, config: SparseConfig | None, protocol: Protocol) -> dict[str, Any]:
-    """One timed run of the stock pipeline, or of the sparse one if there is a `config`."""
+def _timed_trial(runner: Runner, schedule: Schedule | None, protocol: Protocol) -> dict[str, Any]:
+    """One timed run of the stock pipeline, or of the sparse one if there is a `schedule`."""
     steps = protocol.per_step
-    if config and steps is not None:
-        # Where the early steps are not the stock ones, one of them is timed too.
-        early_steps = int(bool(config.dense_steps) and (config.precision != "native" or config.early_sparsity > 0))
-        config, steps = config.replace(dense_steps=early_steps, dense_last_steps=0), steps + early_steps
+    if schedule and steps is not None:
+        config, steps = one_of_each(schedule, steps)
+        schedule = replace(schedule, config=config)
     # What the last trial left in reference cycles would count towards this one's peak.
     gc.collect()
     graphs = compiled_graphs()
-    with nullcontext() if config is None else runner.sparse(config) as processor:
+    with nullcontext() if schedule is None else runner.sparse(schedule.config) as processor:
         with peak_memory(runner.device) as memory:
             stages = runner.run(stop_after=steps)
         stats = None if processor is None else processor.stats().to_dict()
-    sparse_steps: list[int] = []
-    ordering_steps: list[int] = []
-    if config and stats and stats["sparse_calls"]:
-        sparse_steps, ordering_steps = schedule(config, stats["method"], stages.planned_steps, stages.handover)
+    kinds = steps_by_kind(Schedule(SparseConfig(), None), None)
+    if schedule and stats:
+        kinds = steps_by_kind(replace(schedule, may_skip=stats["forecast_passes"] > 0), stats["method"])
     # Each chunk of a long video has the same schedule.
     timed = {step: step % stages.planned_steps for step in range(len(stages.step_s))}
     return {
         **asdict(stages),
-        "sparse_steps": [step for step, in_chunk in timed.items() if in_chunk in sparse_steps],
-        "ordering_steps": [step for step, in_chunk in timed.items() if in_chunk in ordering_steps],
+        **{kind: [step for step, in_chunk in timed.items() if in_chunk in found] for kind, found in kinds.items()},
         "peak_memory_bytes": memory.peak_bytes,
         "compiled_during_run": compiled_graphs() > graphs,
         "stats": stats,

@@ -7,10 +7,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
+from sparse_dit.hosts.diffusers.sampling import read_sampling
+from sparse_dit.runtime.route import skips_blocks
+from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.loading.arguments import call_values, parameters_of
 from sparse_dit.tools.loading.calling import call_pipeline, generate_clip
 from sparse_dit.tools.loading.request import Request
@@ -54,24 +58,37 @@ class Runner:
     def baseline(self, blocks: int | None = None) -> Baseline:
         return find_baseline(self.pipe, lambda: self.run(stop_after=1), blocks)
 
+    def schedule(self, config: SparseConfig, steps: int | None = None) -> Schedule:
+        """What `config` makes of this request, or of one of `steps`, on the pipeline's own noise levels."""
+        stages = (self if steps is None else self._with_steps(steps)).run(stop_after=0)
+        planned, total = stages.planned_steps, steps or stages.planned_steps
+        sampling = read_sampling(self.pipe, planned)
+        # A schedule that no number sets is stretched to the length asked for.
+        places = np.linspace(0, planned, total + 1)
+        sigmas = sampling.sigmas and tuple(np.interp(places, range(planned + 1), sampling.sigmas).tolist())
+        handover = stages.handover and round(stages.handover * total / planned)
+        return Schedule(config, total, sigmas, handover, may_skip=sampling.refusal is None)
+
     def warm_up_dense(self, *, decode: bool, blocks: int | None = None) -> None:
         with first_blocks(self.pipe, blocks):
-            self._shortened().run(stop_after=None if decode else _WARM_UP_STEPS)
+            self._with_steps(_WARM_UP_STEPS).run(stop_after=None if decode else _WARM_UP_STEPS)
 
     def warm_up_sparse(self, config: SparseConfig, blocks: int | None = None) -> None:
         """Also raises, before any long run, if the model or the back end cannot take `config`."""
+        with self.sparse(config):
+            pass
         dense_layers = config.dense_layers if blocks is None else min(int(bool(config.dense_layers)), blocks - 1)
-        every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers)
+        every_step = config.replace(dense_steps=0, dense_last_steps=0, dense_layers=dense_layers, skip_steps=0)
         with first_blocks(self.pipe, blocks), self.sparse(every_step) as processor:
-            self._shortened().run(stop_after=_WARM_UP_STEPS)
+            self._with_steps(_WARM_UP_STEPS).run(stop_after=_WARM_UP_STEPS)
             # So short a run has a higher break-even than the real one, and may have left the sparse kernels cold.
-            if not processor.stats().sparse_calls:
+            if skips_blocks(config) and not processor.stats().sparse_calls:
                 self.run(stop_after=_WARM_UP_STEPS)
 
-    def _shortened(self) -> Runner:
-        """With a schedule of a few steps, unless the pipeline has none that a number sets."""
+    def _with_steps(self, steps: int) -> Runner:
+        """With a schedule of so many steps, unless the pipeline has none that a number sets."""
         is_spelled_out = {"sigmas", "timesteps", "strength"} & {*self.extra, *call_values(self.request)}
         parameters = parameters_of(type(self.pipe))
         if is_spelled_out or "num_inference_steps" not in parameters:
             return self
-        return replace(self, request=replace(self.request, steps=_WARM_UP_STEPS))
+        return replace(self, request=replace(self.request, steps=steps))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sparse_dit.hosts.diffusers.bars import ObservedBar, steps_of
+from sparse_dit.hosts.diffusers.sampling import handover_of
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.measuring.timing import clock
 
@@ -44,6 +45,8 @@ class _Stopwatch:
         self._mark = clock(self._device)
         if not self.step_s:
             self.encode_s = self._mark - self.start
+        if self._stop_after == 0:
+            raise _Stopped
 
     def advance(self, steps: int) -> None:
         before, self._mark = self._mark, clock(self._device)
@@ -78,13 +81,8 @@ def time_stages(
             pipe.progress_bar = open_bar
         else:
             del pipe.progress_bar
-    if not watch.step_s:
+    if not watch.step_s and not (stop_after == 0 and watch.planned_steps):
         raise InputError(f"the steps of {type(pipe).__name__} cannot be timed, because its progress bar counted none")
-    return Stages(watch.encode_s, tuple(watch.step_s), decode_s, watch.planned_steps, _handover(pipe))
-
-
-def _handover(pipe: Any) -> int | None:
-    if pipe.config.get("boundary_ratio") is None:
-        return None
-    boundary = pipe.config.boundary_ratio * pipe.scheduler.config.num_train_timesteps
-    return int((pipe.scheduler.timesteps >= boundary).sum())
+    return Stages(
+        watch.encode_s, tuple(watch.step_s), decode_s, watch.planned_steps, handover_of(pipe, watch.planned_steps)
+    )
