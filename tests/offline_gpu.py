@@ -35,6 +35,7 @@ def install(arch, only=""):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
+        launcher_cls=lambda source, metadata: None,
     )
     triton.runtime.driver.set_active(driver)
     launch.capability = cuda.capability = lambda device: divmod(arch, 10)

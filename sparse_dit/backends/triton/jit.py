@@ -27,13 +27,15 @@ class Kernel:
         return lambda *arguments, **named: launch(*arguments, **named, enable_fp_fusion=True)
 
     def _record(self, recorded: Compilations, *arguments: Any, **named: Any) -> None:
-        def compile_and_load() -> None:
-            # Indexing builds the launcher, for which Triton runs a C compiler.
-            self._jitted.warmup(*arguments, grid=(1,), **named)[1, 1, 1]
+        def compile_kernel() -> None:
+            compiled = self._jitted.warmup(*arguments, grid=(1,), **named)
+            # This builds the launcher into Triton's cache, and the first launch loads it from there. Launchers are
+            # modules of one name, so one that is loaded while other threads load theirs may be the wrong one.
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
 
         constants = [named.get(parameter.name) for parameter in self._jitted.params if parameter.is_constexpr]
         kinds: list[Any] = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
-        recorded[(self, *constants, *kinds)] = compile_and_load
+        recorded[(self, *constants, *kinds)] = compile_kernel
 
 
 def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit) -> Kernel:
