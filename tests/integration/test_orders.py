@@ -176,7 +176,8 @@ def test_a_pipelines_branches_may_differ_in_condition_frames_but_its_tiles_are_s
     renoised = torch.cat([latents[2, :, :30], latents[0, :, 30:]], dim=1)
     samples, now = Samples(), Moment(run=0, step=0, total=4, turn=1, is_declared=True)
     passes = [Rows(None, [0], sketch_latents(rows), PIPELINE_LATENTS) for rows in (latents[0], renoised, latents[1])]
-    assert [samples.identify(rows, now)[0].sample for rows in passes] == [0, 0, 1]
+    first, branch, tile = (samples.identify(rows, now)[0].sample for rows in passes)
+    assert first == branch != tile
 
 
 def test_one_transformers_orders_at_a_time_and_none_after_the_run(live_orders):

@@ -54,9 +54,10 @@ def test_a_model_needs_no_config_and_no_particular_arguments(sparse_calls):
     register_model(Plain, layers=["stack.*"], locate=locate)
     model, processor, clip = Plain(), make_processor(dense_steps=0), torch.randn(1, 720, 64)
     processor.attach(model)
-    processor.set_step(0, 4)
-    for _ in range(2):
-        model(clip, torch.randn(1, 7, 64))
+    with processor.run():
+        processor.set_step(0, 4)
+        for _ in range(2):
+            model(clip, torch.randn(1, 7, 64))
     assert [call.layouts for call in sparse_calls] == [[Layout(727, (5, 12, 12), 7)]] * 2
     assert sparse_calls[0].slots[0] is sparse_calls[1].slots[0]
 

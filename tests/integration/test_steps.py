@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 from integration.harness import Stop, attach, bare_wan, build, make_processor, needs, sparse_result
 from sparse_dit.runtime.error import measuring_every_step
 
-TINY = {"height": 128, "width": 128}
+TINY = {"height": 128, "width": 192}
+"""480 tokens: the pins leave two blocks, of which a row keeps one."""
 
 
 def kinds(pipe, kwargs, processor, **overrides):
@@ -41,7 +42,7 @@ def test_a_share_counts_steps_not_timesteps(steps, dense, guidance):
 )
 def test_dense_steps_are_exact_under_each_form_of_guidance(name, passes):
     pipe, kwargs = build(name)
-    kwargs |= {"latents": kwargs["latents"][..., :16, :16]} if name == "wan_v2v" else {}
+    kwargs |= {"latents": kwargs["latents"][..., :16, :24]} if name == "wan_v2v" else {}
     kwargs |= {} if name in ("minimax_h3", "ltx2") else TINY
     processor = attach(pipe, dense_last_steps=1)
     assert kinds(pipe, kwargs, processor) == "".join(kind * passes for kind in "dssd")
