@@ -27,12 +27,25 @@ def load(tmp_path):
 
 
 def test_defaults():
-    defaults = [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto", "layer", 0, "native", 0, 6]
+    defaults = [0.7, None, None, "20%", 0, 1, 1, 0, False, None, None, "auto", "layer", 0, "native", 0, 6, None]
     assert list(SparseConfig().to_dict().values()) == defaults
 
 
 def test_an_explicit_method_differs_from_the_default():
     assert SparseConfig(method="clustered") != SparseConfig()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_error": 0}, "above 0"),
+        ({"max_error": 3}, "did you mean 0.03"),
+        ({"max_error": 0.03, "method": "pooled"}, "needs method='clustered'"),
+    ],
+)
+def test_a_bound_that_cannot_be_meant_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        SparseConfig(**settings)
 
 
 def test_importing_needs_no_torch():
@@ -47,6 +60,8 @@ def test_importing_needs_no_torch():
         ("method", ["Pooled", " POOLED"], "pooled"),
         ("top_p", ["None", "null", ""], None),
         ("top_p", [1, "100%"], 1.0),
+        ("max_error", [0.03, "3%", "3e-2"], 0.03),
+        ("max_error", ["none", ""], None),
         ("dense_steps", [0.25, "25%", "0.25", "25.0 %"], "25%"),
         ("dense_steps", [4, "4", 4.0, np.int64(4)], 4),
         ("dense_last_steps", ["0%", 0.0], 0),

@@ -121,8 +121,13 @@ def _rounding_error(call: Call, query: Tensor) -> float:
 
 def _growth(last: Estimate | None, bound: float) -> float:
     """How many times its estimate the last selection's error had become when it was oldest."""
-    if last is None or last.error is None or last.measured is None:
-        return 1.0 if last is None else last.growth
+    if last is None:
+        return 1.0
+    if last.error is None:
+        # A dense layer measures nothing, so one bad stretch would otherwise keep it dense for good.
+        return math.sqrt(last.growth)
+    if last.measured is None:
+        return last.growth
     gap, exact = last.measured.tolist()
     if not math.isfinite(measured := gap / max(exact, 1e-30)):
         return last.growth

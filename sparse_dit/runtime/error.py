@@ -70,9 +70,14 @@ class ErrorProbe:
         self._norms: defaultdict[Series, list[tuple[int, Tensor]]] = defaultdict(list)
         """For each measurement, its step, and `error_norms` of the whole batch."""
 
-    def wants(self, series: Series, step: int, is_oldest: bool) -> bool:
-        """Counts a call. The first of a series is measured, and one in each step where the selection is oldest."""
-        self._calls[series] += 1
+    def wants(self, series: Series, step: int | None, is_oldest: bool) -> bool:
+        """Counts a call. The first of a series is measured, and one in each step where the selection is oldest.
+
+        Where nobody names the steps, it is the first call, the second, the fourth and so on.
+        """
+        calls = self._calls[series] = self._calls[series] + 1
+        if step is None:
+            return calls.bit_count() == 1
         taken = self._norms[series]
         return not taken or ((is_oldest or _EVERY_STEP.get()) and taken[-1][0] != step)
 

@@ -19,7 +19,7 @@ from sparse_dit.runtime.sparse_call import SparseCall
 
 def measure_sparse(run: Run, series: Series, call: SparseCall, output: Tensor, slots: Sequence[Slot] | None) -> None:
     is_oldest, probe = run.index in run.schedule.oldest_steps, run.tally.probe
-    is_wanted = run.measures and probe.wants(series, run.index, is_oldest)
+    is_wanted = _is_wanted(run, series, is_oldest)
     # What `max_error` learns of a sample must not depend on which calls the stats happen to want.
     learns = is_oldest and call.settings.max_error is not None and run.index != run.schedule.computed_sparse_steps[-1]
     if not is_wanted and not (learns and any(slot.awaits_measurement for slot in slots or ())):
@@ -48,7 +48,7 @@ def measure_dense(
     scale: float | None,
 ) -> None:
     """Of a dense call in 8 bits."""
-    if not (run.measures and run.tally.probe.wants(series, run.index, is_oldest=False)):
+    if not _is_wanted(run, series, is_oldest=False):
         return
     with run.tally.step_timer.aside(), no_autocast(output):
         run.tally.probe.add(series, run.index, error_norms(inputs, output, layouts, scale, backend.native(), run.index))
@@ -61,6 +61,10 @@ def measure_dense(
                 list(engine.calls(*inputs, output, layouts, budgets, backend, scale))[-1], series.layer
             )
             run.tally.checks.add(series, backend, checking.check_dense(part, backend.precision))
+
+
+def _is_wanted(run: Run, series: Series, is_oldest: bool) -> bool:
+    return run.measures and run.tally.probe.wants(series, None if run.total is None else run.index, is_oldest)
 
 
 def _check_sparse(call: Call, slot: Slot | None, layer: int, precision: str) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 
 from integration.harness import needs
 from sparse_dit.hosts.diffusers.ulysses import in_natural_order
+from sparse_dit.runtime import reasons
 
 HERE = Path(__file__).parent
 
@@ -47,11 +48,16 @@ def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all("Use Ulysses" in message for message in results.pop("ring"))
+        loose, bound, impossible = results.pop("bounds")
+        assert 0.2 < bound["achieved_sparsity"] < loose["achieved_sparsity"]
+        assert bound["worst_error"] < 0.9 * loose["worst_error"]
+        assert impossible["sparse_calls"] == 0 and reasons.OVER_MAX_ERROR in impossible["dense_reasons"]
         assert {"wan", "flux", "cache-dit, cogvideox", "cache-dit, hunyuan"} <= set(results)
         for case, result in results.items():
             torch.testing.assert_close(result["shared"], result["alone"], msg=lambda text, case=case: f"{case}: {text}")
             assert not torch.allclose(result["shared"], result["dense"], atol=1e-4), case
             alone, shared = result["stats"]
-            assert shared == alone | {
-                name: pytest.approx(alone[name]) for name in ("achieved_sparsity", "run_sparsity")
-            }, case
+            sparsities = {name: pytest.approx(alone[name]) for name in ("achieved_sparsity", "run_sparsity")}
+            # A rank measures its own heads.
+            errors = {name: pytest.approx(alone[name], rel=0.25) for name in ("error", "worst_error", "layer_errors")}
+            assert shared == alone | sparsities | errors, case

@@ -70,6 +70,22 @@ def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
     }
 
 
+def bounded():
+    """The stats under three bounds: one that never binds, one that does, and one that no layer can meet."""
+    pipe, kwargs = build("wan_t2v")
+    kwargs["num_inference_steps"] = 2
+    spread_by_diffusers(pipe)
+
+    def stats_under(bound):
+        processor = attach(pipe, sparsity=0.8, sink_frames=0, max_error=bound)
+        run(pipe, kwargs)
+        processor.detach()
+        return processor.stats().to_dict()
+
+    loose = stats_under(1)
+    return [loose, stats_under(0.8 * loose["worst_error"]), stats_under(1e-6)]
+
+
 def ring(ours_first):
     pipe, kwargs = build("wan_t2v")
     try:
@@ -89,6 +105,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
     refusals = [ring(True), ring(False)]
+    bounds = bounded()
     results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
-    torch.save(results | {"ring": refusals}, folder / f"{rank}.pt")
+    torch.save(results | {"ring": refusals, "bounds": bounds}, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()

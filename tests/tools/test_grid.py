@@ -16,6 +16,11 @@ def test_every_combination_once_on_top_of_the_base():
     ]
 
 
+def test_bounds_beside_a_fixed_sparsity():
+    configs = expand(SparseConfig(sparsity=0.9), parse_axes(["max-error=none,2%"]))
+    assert labels(configs) == ["sparsity=0.9 max_error=none", "sparsity=0.9 max_error=0.02"]
+
+
 @pytest.mark.parametrize(
     ("specs", "message"),
     [

@@ -38,4 +38,5 @@ def labels(configs: Sequence[SparseConfig]) -> list[str]:
     """Each config's sparsity, followed by the other settings in which the configs differ."""
     settings = [config.to_dict() for config in configs]
     keys = [key for key, first in settings[0].items() if key == "sparsity" or any(s[key] != first for s in settings)]
-    return [" ".join(f"{key}={'auto' if s[key] is None else s[key]}" for key in keys) for s in settings]
+    unset = {key: "none" if key == "max_error" else "auto" for key in keys}
+    return [" ".join(f"{key}={unset[key] if s[key] is None else s[key]}" for key in keys) for s in settings]

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sparse_dit import SparseAttention, SparseAttnProcessor
-from sparse_dit.runtime import sketch, step_timer
+from sparse_dit.runtime import checks, sketch, step_timer
 
 A2 = 223
 for module in (torch_npu.npu, *(each for name, each in sys.modules.items() if name.startswith("torch_npu."))):
@@ -25,6 +25,7 @@ torch.npu.is_current_stream_capturing = lambda: False
 step_timer._now = lambda device: time.perf_counter()
 # A fake tensor has no values to copy to the host.
 sketch.Sketch.__init__ = lambda self, *tensors: None
+checks.KernelChecks.add = lambda *_: None
 sketch.Sketch.has_arrived = True
 sketch.Sketch.distance = lambda *_: 0.0
 sketch.Sketch.has_prompt_of = lambda *_: True
