@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, stretch
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import find_outlier_limits
@@ -114,8 +114,12 @@ def _rounding_error(call: Call, query: Tensor) -> float:
     """What 8 bits cost these queries with nothing skipped."""
     if (native := call.backend.native()) is call.backend:
         return 0.0
-    inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None], call.scale
-    rounded, exact = (finite(each.dense(*inputs).float()) for each in (call.backend, native))
+    inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None]
+    # Not by `dense`, which may leave so few queries in the model's precision.
+    shape, columns = call.budget.block_shape, call.budget.columns
+    every_block = query.new_ones(1, len(query), count_blocks(query.shape[1], shape[0]), columns, dtype=torch.bool)
+    rounded = finite(call.backend.attend_selected(*inputs, every_block, shape, call.scale, False, columns)[0].float())
+    exact = finite(native.dense(*inputs, call.scale).float())
     return ((rounded - exact).norm() / exact.norm().clamp(min=1e-30)).item()
 
 

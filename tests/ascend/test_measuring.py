@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from ascend.fakes import FUSION, SPARSE_OPERATORS
+from ascend.fakes import A5, FUSION, SPARSE_OPERATORS
 from ascend.test_operations import Audit
 from scenes import clumped, error_of, hard_head
 
@@ -85,6 +85,16 @@ def test_max_error_holds(card, backend):
     attention = SparseAttention(backend=backend, sparsity=0.9, max_error=0.1, **EVERY_CALL)
     assert 0.04 < error_of(attention(*tensors, layer=0, grid=GRID), *tensors) < 0.125
     assert 0.2 < attention.stats().achieved_sparsity < 0.8
+
+
+def test_fp8_is_no_wrong_kernel_and_counts_against_max_error(card):
+    card.soc_version, tensors = A5, [each.bfloat16() for each in clumped(1536, 1, 128, clumps=4)]
+    settings = {"backend": "npu", "precision": "8bit", "block_shape": None, "sparsity": 0.5}
+    messages, stats = warnings_of_a_run(tensors, [0], **settings)
+    assert (messages, stats.precision) == ([], "8bit")
+    attention = SparseAttention(**EVERY_CALL | settings, max_error=stats.error / 2)
+    assert error_of(attention(*tensors, layer=0, grid=GRID), *tensors) < stats.error / 2
+    assert attention.stats().dense_calls == 1
 
 
 def test_max_error_is_refused_on_an_operator_that_has_only_pooled(card):
