@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sparse_dit.config import SparseConfig
+from sparse_dit.runtime.checks import Kind
 from sparse_dit.runtime.holdings import Holdings
 from sparse_dit.runtime.run import Run, Warner
 from sparse_dit.runtime.scopes import Scope, find_caller, innermost
@@ -40,12 +41,13 @@ class Requests:
         """`by_thread` gives each thread a bare loop and stats of its own."""
         self.config, self.warn, self._by_thread = config, Warner(), by_thread
         self.blocks: list[Block] = []
+        self._passed: set[Kind] = set()
         self._anywhere = _Recent()
         self._own = _RecentInThread() if by_thread else self._anywhere
 
     def new_run(self) -> Run:
         """For a host that knows where a run starts, and will close it."""
-        return Run(self.config, self.warn)
+        return Run(self.config, self.warn, passed=self._passed)
 
     @contextmanager
     def block(self) -> Iterator[Run]:
@@ -72,7 +74,7 @@ class Requests:
             if run is not None:
                 run.conclude()
             run = self._own.bare = self._anywhere.bare = Run(
-                self.config, self.warn, run.holdings if run else Holdings()
+                self.config, self.warn, run.holdings if run else Holdings(), passed=self._passed
             )
         return self._step(run, step)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.runtime import reasons
+from sparse_dit.runtime.checks import KernelChecks, Kind
 from sparse_dit.runtime.forecaster import Branch, why_not_forecast
 from sparse_dit.runtime.holdings import Holdings
 from sparse_dit.runtime.route import Route, resolve
@@ -55,7 +56,12 @@ class Run:
     """
 
     def __init__(
-        self, config: SparseConfig, warn: Callable[[str], None], holdings: Holdings | None = None, measures: bool = True
+        self,
+        config: SparseConfig,
+        warn: Callable[[str], None],
+        holdings: Holdings | None = None,
+        measures: bool = True,
+        passed: set[Kind] | None = None,
     ) -> None:
         self.config, self.warn, self.tally = config, warn, Tally()
         self.is_declared, self.holdings = holdings is None, holdings or Holdings()
@@ -65,6 +71,7 @@ class Run:
         self.has_gone_back = False
         self.measures = measures
         """Whether to measure the error, which is of no use where nobody reads the stats."""
+        self.checks = KernelChecks(set() if passed is None else passed)
         self.unmarked: OpenPasses | None = None
         """Set where the host marks no passes, so that the end of a step must end one."""
         self._routes: dict[tuple[object, ...], Route] = {}
@@ -251,7 +258,7 @@ class Run:
         self.warn(message)
 
     def _tell_of_wrong_kernels(self, wait: bool) -> None:
-        if not self._has_told_of_fault and (fault := self.tally.checks.fault(wait)):
+        if not self._has_told_of_fault and (fault := self.checks.fault(wait)):
             self._has_told_of_fault = True
             self._tell(fault)
 
