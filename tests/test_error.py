@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from scenes import clumped, error_of, hard_head
 
 from sparse_dit import SparseAttention
 from sparse_dit.backends.reference import ReferenceBackend
+from sparse_dit.methods import checking
 from sparse_dit.runtime import checks, reasons
 from sparse_dit.runtime.error import ErrorProbe
 
@@ -173,6 +175,19 @@ def test_a_wrong_8_bit_kernel_is_told_of_once(in_8_bits, factor, words, sparsity
     (message,) = (str(each.message) for each in caught)
     assert words in message and "Use precision='native'" in message
     assert json.dumps(stats.to_dict(), allow_nan=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*computes wrong attention")
+@pytest.mark.parametrize(("factor", "expected"), [(1, [1, 1, 2]), (2, [1, 2, 3])], ids=["right", "wrong"])
+def test_a_kernel_is_checked_at_each_size_until_it_has_passed(in_8_bits, monkeypatch, factor, expected):
+    check, attention, counts = mock.Mock(wraps=checking.check_dense), in_8_bits(factor, sparsity=0), []
+    monkeypatch.setattr(checking, "check_dense", check)
+    for tokens in (300, 300, 400):
+        with attention.run():
+            attention(*clumped(tokens), layer=0)
+        counts.append(check.call_count)
+        assert bool(attention.stats().notes) == (factor == 2)
+    assert counts == expected
 
 
 def test_a_bare_loop_tells_at_its_end_without_waiting(in_8_bits, monkeypatch):

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, stretch
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import find_outlier_limits
+from sparse_dit.core.compensation import OutlierLimits, find_outlier_limits
 from sparse_dit.core.memory import within_memory
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
@@ -74,7 +74,7 @@ def _squared_errors(
     query_squares, sums = scored.query_squares.index_select(1, probes.row), []
     for heads, part in call.head_chunks(stages.chunk_tokens // 2):
         rows = SampledRows(part, stages, for_estimates(query[heads]), order.key[heads])
-        rows.add_stand_ins(query_squares[heads], limits._make(each[heads] for each in limits))
+        rows.add_stand_ins(query_squares[heads], OutlierLimits(*(each[heads] for each in limits)))
         kept = stretch(scores[:, heads, None] >= least[:, heads, :, None], budget.unit // GROUP_SIZE)
         outputs = finite(rows.outputs(with_pins(kept, budget.free_groups.start, rows.groups - budget.free_groups.stop)))
         outputs[:, :, :-1] -= outputs[:, :, -1:]

@@ -12,6 +12,7 @@ from sparse_dit.core.layout import Border, Layout
 from sparse_dit.methods import checking
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
+from sparse_dit.runtime.checks import Kind
 from sparse_dit.runtime.error import Series, error_norms
 from sparse_dit.runtime.run import Run
 from sparse_dit.runtime.sparse_call import SparseCall
@@ -32,10 +33,10 @@ def measure_sparse(run: Run, series: Series, call: SparseCall, output: Tensor, s
                 slot.estimate = slot.estimate._replace(measured=own)
         if is_wanted:
             probe.add(series, run.index, norms)
-        if is_wanted and run.tally.checks.wants(series):
+        if is_wanted and run.checks.wants(kind := _kind(series, output)):
             last = list(engine.calls(*call[:3], output, call.layouts, call.budgets, backend, call.scale))[-1]
             if (gaps := _check_sparse(last, slots[-1] if slots else None, series.layer, backend.precision)) is not None:
-                run.tally.checks.add(series, backend, gaps)
+                run.checks.add(kind, backend, gaps)
 
 
 def measure_dense(
@@ -52,7 +53,7 @@ def measure_dense(
         return
     with run.tally.step_timer.aside(), no_autocast(output):
         run.tally.probe.add(series, run.index, error_norms(inputs, output, layouts, scale, backend.native(), run.index))
-        if run.tally.checks.wants(series):
+        if run.checks.wants(kind := _kind(series, output)):
             budgets = [
                 Budget(engine.query_layout(output, each).packed_tokens, each.packed_tokens, (128, 128), Border(), 0)
                 for each in layouts
@@ -60,11 +61,15 @@ def measure_dense(
             _, part = checking.two_heads(
                 list(engine.calls(*inputs, output, layouts, budgets, backend, scale))[-1], series.layer
             )
-            run.tally.checks.add(series, backend, checking.check_dense(part, backend.precision))
+            run.checks.add(kind, backend, checking.check_dense(part, backend.precision))
 
 
 def _is_wanted(run: Run, series: Series, is_oldest: bool) -> bool:
     return run.measures and run.tally.probe.wants(series, None if run.total is None else run.index, is_oldest)
+
+
+def _kind(series: Series, output: Tensor) -> Kind:
+    return Kind(series, output.shape, output.dtype, output.device)
 
 
 def _check_sparse(call: Call, slot: Slot | None, layer: int, precision: str) -> Tensor | None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from sparse_dit.pickling import pickled_by_name
-from sparse_dit.runtime.checks import KernelChecks
 from sparse_dit.runtime.engine import Result
 from sparse_dit.runtime.error import ErrorProbe, Measurement
 from sparse_dit.runtime.route import Route
@@ -94,7 +93,7 @@ class Tally:
         self.calls = self.sparse_calls = self.computed_passes = self.forecast_passes = 0
         self.dense_reasons: Counter[str] = Counter()
         self.precision = "native"
-        self.step_timer, self.probe, self.checks = StepTimer(), ErrorProbe(), KernelChecks()
+        self.step_timer, self.probe = StepTimer(), ErrorProbe()
         self._longest = self._total_pairs = 0
         self._kept_pairs: dict[torch.device | None, Tensor | int] = {}
         self._routes: dict[tuple[str, str], None] = {}
