@@ -15,9 +15,9 @@ from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
 from sparse_dit.core.selection import Selection, with_pins
 from sparse_dit.core.stages import Stages, select_pooled
-from sparse_dit.core.windows import finite
+from sparse_dit.core.windows import finite, gather_windows
 from sparse_dit.methods.clustered import raster_order
-from sparse_dit.methods.sampled_rows import Probes, SampledRows, row_squares, spread_probes
+from sparse_dit.methods.sampled_rows import Probes, SampledRows, spread_probes
 
 PROBES = 64
 ROUNDING = {"native": (0.02, 0.01), "8bit": (0.08, 0.03)}
@@ -37,8 +37,8 @@ def check_clustered(call: Call, order: Order, selection: Selection, precision: s
     budget, free = call.budget, call.budget.free_groups
     probes, places, rows = _sample(call, order)
     index = source_index(order.query, call.query_layout)[:, budget.free_queries]
-    squares = row_squares(Stages().gather_windows(finite(call.query), index, GROUP_SIZE), budget.block_shape[0])
-    rows.add_stand_ins(squares.index_select(1, probes.row), selection.limits)
+    _, mean, variance = gather_windows(finite(call.query), index, budget.block_shape[0])
+    rows.add_stand_ins((variance + mean.square()).index_select(1, probes.row), selection.limits)
     kept = from_bits(selection.bits, free.stop - free.start).index_select(1, probes.row)
     expected = _outputs(rows, with_pins(kept, free.start, rows.groups - free.stop))
     low, high = find_value_range(rows.value.tokens)

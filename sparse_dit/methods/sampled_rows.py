@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, block_means
+from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import ABSENT, OutlierLimits, Spreads
 from sparse_dit.core.ordering.clusters import spread_evenly
@@ -40,11 +40,6 @@ class _StandIns(NamedTuple):
 def spread_probes(count: int, queries: int, row_size: int, device: torch.device) -> Probes:
     place = spread_evenly(min(count, queries), queries, torch.device("cpu")).int()
     return Probes(place.to(device, non_blocking=True), (place // row_size).to(device, non_blocking=True))
-
-
-def row_squares(query: Windows, row_size: int) -> Tensor:
-    """[heads, rows, head_dim]: each row's mean squared query, from windows of GROUP_SIZE."""
-    return block_means(query.variance + query.mean.square(), row_size // GROUP_SIZE)
 
 
 class SampledRows:
@@ -78,7 +73,7 @@ class SampledRows:
         return self._sums.shape[2]
 
     def add_stand_ins(self, query_squares: Tensor, limits: OutlierLimits) -> None:
-        """Until then, what is skipped is dropped. `query_squares` is `row_squares` of each probe's row."""
+        """Until then, what is skipped is dropped. `query_squares` is the mean squared query of each probe's row."""
         query, scale, budget = self._query, self._call.scale, self._call.budget
         free = budget.free_groups
         keys, values = (

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, stretch, to_bits
+from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch, to_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import find_outlier_limits
@@ -15,7 +15,6 @@ from sparse_dit.core.scoring import OwnKeys, score
 from sparse_dit.core.selection import Ranking, Selection, count_free_pairs, keep_best, rank, shared_counts
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows, for_estimates
-from sparse_dit.methods.sampled_rows import row_squares
 
 
 class ScoredHeads(NamedTuple):
@@ -29,7 +28,7 @@ class ScoredHeads(NamedTuple):
     value_squares: Tensor
     """[heads, free groups]"""
     query_squares: Tensor
-    """[heads, rows, head_dim]"""
+    """[heads, rows, head_dim]: each row's mean squared query."""
 
 
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
@@ -46,7 +45,8 @@ def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
         rankings.append(ranking)
         shares.append(share)
         value_squares = (value.variance + value.mean.square())[:, free].sum(-1)
-        sizes.append((key.variance[:, free], value_squares, row_squares(query, budget.block_shape[0])))
+        query_squares = block_means(query.variance + query.mean.square(), budget.block_shape[0] // GROUP_SIZE)
+        sizes.append((key.variance[:, free], value_squares, query_squares))
     return ScoredHeads(rankings, shares, *map(torch.cat, zip(*sizes, strict=True)))
 
 
