@@ -101,7 +101,7 @@ class Pass:
             self._samples()
         self.run.end_pass(self._tracks, failed)
 
-    def forecast(self) -> Any:
+    def forecast(self, can_skip: bool = True) -> Any:
         """The pass's output, if its step is skipped. None if it is to be computed, and then given to `record`."""
         run = self.run
         if run.schedule.skipped:
@@ -113,7 +113,7 @@ class Pass:
                 LEAST_NOISE + 4 * (levels[0] - levels[1]) ** 2 < track.drift < math.inf for track in tracks
             ):
                 run.compute_every_step("the sampler adds noise in each step, which a forecast cannot follow")
-        output = run.forecast(self._branch())
+        output = run.forecast(self._branch()) if can_skip else None
         if output is None:
             run.count_pass()
         return output
