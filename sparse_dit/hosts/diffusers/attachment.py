@@ -16,7 +16,9 @@ from sparse_dit.hosts.diffusers.following import PipelineRequests
 from sparse_dit.hosts.diffusers.hooks import ATTACHMENT, after_pass, before_pass
 from sparse_dit.hosts.diffusers.inputs import Inputs, Locator
 from sparse_dit.hosts.diffusers.layer import CurrentPass, Layer, PassState
+from sparse_dit.hosts.diffusers.other_caches import refuse_other_caches
 from sparse_dit.hosts.diffusers.progress import Loop, current_loop
+from sparse_dit.hosts.diffusers.unreached import listed, report_unreached
 from sparse_dit.runtime import reasons
 from sparse_dit.runtime.compiled import refuse_export
 from sparse_dit.runtime.passes import Pass, Place, short_below
@@ -79,7 +81,7 @@ class Attachment:
             )
         ulysses.ranks(getattr(model, "_parallel_config", None))
         if self.requests.config.skip_steps:
-            skipping.refuse_other_caches(model)
+            refuse_other_caches(model)
         self._parameters = _forward_parameters(model)
         self._adopt(found)
 
@@ -119,7 +121,7 @@ class Attachment:
         run, loop = self._find_run()
         if run not in self._runs:
             if run.config.skip_steps:
-                skipping.refuse_other_caches(model)
+                refuse_other_caches(model)
             self._follow_new_blocks()
             self._runs[run] = _InRun(Locator(self._family, getattr(model, "config", None)), self.layers)
         self._route()
@@ -131,19 +133,12 @@ class Attachment:
         # A rank's layers are given only a piece of the sequence.
         state.short_below = 0 if ranks > 1 else self._short_below(run, inputs.latents)
         current = state.current = CurrentPass(pass_, inputs, ranks, checkpointed)
-        current.forecast = pass_.forecast()
-        if run.schedule.skipped:
-            skipping.wrap_forward(model)
+        current.forecast = skipping.forecast(model, pass_, inputs)
 
     def take_forecast(self) -> Any:
         """The output of this thread's pass, if it is skipped."""
         current = self._state.current
-        if current is None or current.forecast is None:
-            return None
-        current.is_skipped, run = True, current.pass_.run
-        if current.inputs.predicts_clean:
-            return skipping.as_clean(current.forecast, current.inputs.latents, run.schedule.noise_levels[run.index])
-        return current.forecast
+        return None if current is None else current.forecast
 
     def end_pass(self, output: Any) -> Any:
         """What the transformer is to return in place of `output`, which is None if it failed."""
@@ -161,10 +156,10 @@ class Attachment:
             pass_.run.count_dense(*pass_.all_dense, times=current.calls_left)
         unreached = self._runs[pass_.run].unreached
         unreached -= {*current.reached, *traced_short}
-        if unreached and not failed and not current.is_skipped:
-            self._report_unreached(pass_.run, [layer for layer in self.layers if layer in unreached])
+        if unreached and not failed and current.forecast is None:
+            report_unreached(self.model, pass_.run, [layer for layer in self.layers if layer in unreached])
         if not failed and current.forecast is None and pass_.run.schedule.skipped:
-            output = _recorded(current, output)
+            output = skipping.record(pass_, current.inputs, output)
         pass_.end(failed)
         return output
 
@@ -191,7 +186,7 @@ class Attachment:
         if found.missing and skips_blocks(self.requests.config):
             self.requests.warn(
                 f"this {type(self.model).__name__} has no attention layer with a `processor` at "
-                f"{_listed(found.missing)}, so attention there stays dense. If that is not what you meant, name its "
+                f"{listed(found.missing)}, so attention there stays dense. If that is not what you meant, name its "
                 "layers with register_model"
             )
         per_row = self._family.call_per_sample
@@ -208,21 +203,6 @@ class Attachment:
                 _release(module)
             self._adopt(found)
             self._place_layers()
-
-    def _report_unreached(self, run: Run, layers: list[Layer]) -> None:
-        config = run.config
-        lost = [each for each in layers if not config.is_dense_layer(each.place.layer, each.place.layer_count or 0)]
-        if not lost or not skips_blocks(config):
-            return
-        run.count_dense(reasons.NOT_CALLED, times=len(lost))
-        if any("forward" in vars(each.module) and not _is_hooked(each.module) for each in lost):
-            cause = "another tool has given the attention modules a `forward` that does not call their processors"
-        elif skipping.has_other_forward(self.model) and not _is_hooked(self.model):
-            cause = "another tool has replaced the transformer's `forward`, as with an exported graph"
-        else:
-            cause = "the transformer skipped them, or another tool computes their attention in its own way"
-        names = _listed([str(layer.place.module) for layer in lost])
-        run.explain(f"the attached layers {names} were not called, so they are not sparse: {cause}")
 
     def _place_layers(self) -> None:
         for layer in self.layers:
@@ -244,28 +224,9 @@ class Attachment:
             current.add(type(processor))
 
 
-def _recorded(current: CurrentPass, output: Any) -> Any:
-    if not current.inputs.predicts_clean:
-        return current.pass_.record(output)
-    run, latents = current.pass_.run, current.inputs.latents
-    sigma = run.schedule.noise_levels[run.index]
-    velocity = skipping.as_velocity(output, latents, sigma)
-    repaid = current.pass_.record(velocity)
-    return output if repaid is velocity else skipping.as_clean(repaid, latents, sigma)
-
-
 def _release(module: nn.Module) -> None:
     vars(module).pop(routing.LAYER_ATTRIBUTE, None)
     routing.unroute(module.processor)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """diffusers' and accelerate's hooks replace `forward` too, but call the one that they replaced."""
-    return bool(getattr(vars(module).get("_diffusers_hook"), "hooks", None)) or "_hf_hook" in vars(module)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _remove_hook(hook: object, hooks: dict[int, Any], options: dict[int, Any]) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.progress import Loop, current_loop, notes_of_pipeline_call
-from sparse_dit.hosts.diffusers.sampling import read_sampling
+from sparse_dit.hosts.diffusers.sampling import has_made_one_step, read_sampling
 from sparse_dit.runtime.requests import Requests
 from sparse_dit.runtime.run import Run
 from sparse_dit.runtime.scopes import Caller, caller_of, find_caller, frames
@@ -44,20 +44,32 @@ class Follower:
         """Each chunk of a long video starts afresh. Once `set_step` has named a step, the bar no longer does."""
         assert self.loop is not None
         named, self.named, self.nested = self.named, None, None
-        if named is not None:
-            self._by_hand = True
-            self.run.step(named.step)
-        elif not self._by_hand:
-            chunk, index, total = self.loop.position()
-            if chunk != self._chunk:
-                self._chunk = chunk
+        self._by_hand = self._by_hand or named is not None
+        chunk, index, total = self.loop.position()
+        if chunk != self._chunk:
+            self._chunk = chunk
+            if not self._by_hand:
                 self.run.next_chunk()
-                if self.run.config.skip_steps:
-                    self.loop.sampling = read_sampling(self.loop.pipe(), total)
-                    if self.loop.sampling.refusal:
-                        self.run.compute_every_step(self.loop.sampling.refusal)
-            self.run.step(NamedStep(index, total, self.loop.sampling.sigmas, self.loop.sampling.handover))
+            if self.run.config.skip_steps:
+                self.loop.sampling = read_sampling(self.loop.pipe(), total)
+        by_bar = NamedStep(index, total, self.loop.sampling.sigmas, self.loop.sampling.handover)
+        if self._by_hand and named is None:
+            return self.run
+        step = by_bar if named is None or named.step == NamedStep(index, total) else named.step
+        # Whoever gives the noise levels by hand vouches for the sampler.
+        if self.run.config.skip_steps and (named is None or named.step.sigmas is None):
+            self._check_sampler(self.loop, step == by_bar)
+        self.run.step(step)
         return self.run
+
+    def _check_sampler(self, loop: Loop, follows_bar: bool) -> None:
+        _, index, total = loop.position()
+        if loop.sampling.refusal:
+            self.run.compute_every_step(loop.sampling.refusal)
+        elif not follows_bar:
+            self.run.compute_every_step("set_step names other steps than the pipeline's own, and gives no sigmas")
+        elif index == 1 and not has_made_one_step(loop.pipe(), total):
+            self.run.compute_every_step("the loop does not follow the pipeline's scheduler. Give set_step its sigmas")
 
 
 class PipelineRequests(Requests):

@@ -40,7 +40,8 @@ class Locator:
 class Inputs:
     def __init__(self, locator: Locator, arguments: Arguments, loop: Loop | None) -> None:
         self.family, self.arguments, self._locator, self._loop = locator.family, arguments, locator, loop
-        self.predicts_clean = loop is not None and loop.sampling.predicts_clean
+        self.sound_sigmas = loop.sampling.sound_sigmas if loop else None
+        self.mix = loop.sampling.mixes[loop.position()[1]] if loop and loop.sampling.mixes else None
         self._layouts: dict[tuple[Any, ...], Sequence[Layout] | str] = {}
         if loop is not None and loop.per_batch is None and loop.branches is not None:
             batch, stacked = len(self._rows), loop.branches if self.family.batches_guidance else 1

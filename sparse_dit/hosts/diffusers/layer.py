@@ -58,7 +58,6 @@ class CurrentPass:
         """Those that went straight to the model's own attention. They are counted together when the pass ends."""
         self.forecast: Any = None
         """The output to give in place of running the transformer."""
-        self.is_skipped = False
         self._may_grow = inputs.family.call_per_sample or inputs.family.doubles_video
 
     def leave_to_model(self, layer: "Layer") -> bool:

@@ -149,7 +149,9 @@ def _find_calling_pipeline() -> None:
         if loop is None and getattr(bar, "total", None) and hasattr(bar, "n"):
             # A second transformer with a processor of its own first runs midway, where only `i` tells the step.
             counter = variables.get("i") if _is_stock(frame.f_globals.get("__name__", "")) else None
-            loop = _follow_unwatched(pipe, bar, bar.n or (counter if isinstance(counter, int) else 0))
+            # A block of a modular pipeline has no parts of its own.
+            owner = variables["components"] if _is_pipeline(variables.get("components")) else pipe
+            loop = _follow_unwatched(owner, bar, bar.n or (counter if isinstance(counter, int) else 0))
         if loop is not None:
             loop.chunk_steps = loop.chunk_steps or _chunk_steps(pipe, loop.total)
             loop.caller = caller_of(frame)

@@ -1,9 +1,12 @@
-"""Keeps a transformer from running on a skipped step, which its hooks alone cannot do.
+"""Has a transformer return forecasts on skipped steps, and repay their error on computed ones.
 
-Its `forward` is wrapped from the outside, so that an offloading hook, which wraps it too, moves no weight.
+Hooks alone cannot keep it from running. Its `forward` is wrapped from the outside, so that an offloading hook, which
+wraps it too, moves no weight.
 """
 
 import functools
+import operator
+import re
 from typing import Any
 
 import torch
@@ -11,7 +14,35 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from sparse_dit.hosts.diffusers.hooks import forward_unless_skipped
-from sparse_dit.text.errors import InputError
+from sparse_dit.hosts.diffusers.inputs import Inputs
+from sparse_dit.runtime.forecaster import OnOwnLevels
+from sparse_dit.runtime.passes import Pass
+
+_STATE = re.compile("kv_cache|past_key|attn_cache")
+"""Names of arguments in which a transformer keeps state from one pass to the next."""
+
+
+def forecast(model: nn.Module, pass_: Pass, inputs: Inputs) -> Any:
+    """What the transformer is to return in place of running, or None if it is to run."""
+    run = pass_.run
+    for name, given in inputs.arguments.items() if run.schedule.skipped else ():
+        if given is not None and _STATE.search(name):
+            run.compute_every_step(f"the transformer keeps state between passes, in {name}")
+    # This call has already looked `forward` up. If another tool has taken the wrapper off, nothing can stop the pass.
+    velocity = pass_.forecast(can_skip=is_wrapped(model))
+    if run.schedule.skipped:
+        wrap_forward(model)
+    return None if velocity is None else _as_output(velocity, inputs)
+
+
+def record(pass_: Pass, inputs: Inputs, output: Any) -> Any:
+    """What the transformer is to return in place of the `output` that it has computed."""
+    if inputs.mix is not None and not _fits_input(output, inputs.latents):
+        pass_.run.compute_every_step("the transformer's output is not shaped as its input, which this sampler needs")
+        return output
+    velocity = _as_velocity(output, inputs)
+    repaid = pass_.record(velocity)
+    return output if repaid is velocity else _as_output(repaid, inputs)
 
 
 def wrap_forward(model: nn.Module) -> None:
@@ -37,23 +68,35 @@ def has_other_forward(model: nn.Module) -> bool:
     return vars(model)["forward"].args[1] is not None if is_wrapped(model) else "forward" in vars(model)
 
 
-def refuse_other_caches(model: nn.Module) -> None:
-    """Two caches would each forecast from the other's forecasts."""
-    config = getattr(model, "_cache_config", None)
-    if config is not None and type(config).__name__ != "TextKVCacheConfig":
-        raise InputError(
-            f"skip_steps cannot go with another step cache, and this transformer has {type(config).__name__}. "
-            "Call its disable_cache(), or set skip_steps=0"
+def _as_velocity(output: Any, inputs: Inputs) -> Any:
+    """`output` as the forecaster takes it."""
+    if (mix := inputs.mix) is not None:
+        output = _pytree.tree_map_only(
+            Tensor, lambda each: torch.add(mix.noisy * _noisy(inputs, each), each, alpha=mix.output), output
         )
+    if inputs.sound_sigmas is not None:
+        (video, *sounds), structure = _pytree.tree_flatten(output)
+        sounds = [OnOwnLevels(each, inputs.sound_sigmas) if isinstance(each, Tensor) else each for each in sounds]
+        output = _pytree.tree_unflatten([video, *sounds], structure)
+    return output
 
 
-def as_velocity(clean: Any, latents: Tensor, sigma: float) -> Any:
-    """From the output of a transformer that predicts the clean clip. The noisy clip is its input's first channels."""
-    return _pytree.tree_map_only(Tensor, lambda each: (latents[:, : each.shape[1]].float() - each) / sigma, clean)
+def _as_output(velocity: Any, inputs: Inputs) -> Any:
+    """What the transformer would give for the forecaster's `velocity`."""
+    if (mix := inputs.mix) is None:
+        return velocity
+
+    def convert(each: Tensor) -> Tensor:
+        return torch.sub(each, _noisy(inputs, each), alpha=mix.noisy).div_(mix.output).to(inputs.latents.dtype)
+
+    return _pytree.tree_map_only(Tensor, convert, velocity)
 
 
-def as_clean(velocity: Any, latents: Tensor, sigma: float) -> Any:
-    """The inverse of `as_velocity`."""
-    return _pytree.tree_map_only(
-        Tensor, lambda each: torch.add(latents[:, : each.shape[1]], each, alpha=-sigma).to(latents.dtype), velocity
-    )
+def _noisy(inputs: Inputs, output: Tensor) -> Tensor:
+    """The input's first channels. Any later ones are conditions."""
+    return inputs.latents[tuple(map(slice, output.shape))].float()
+
+
+def _fits_input(output: Any, latents: Tensor) -> bool:
+    shapes = [each.shape for each in _pytree.tree_leaves(output) if isinstance(each, Tensor)]
+    return all(len(shape) == latents.ndim and all(map(operator.le, shape, latents.shape)) for shape in shapes)
