@@ -187,3 +187,16 @@ def test_a_run_that_never_calls_forecast_hears_that_nothing_was_skipped():
 def test_noise_levels_that_are_no_flows_are_refused(sigmas, message):
     with pytest.raises(ValueError, match=message):
         SparseAttention().set_step(0, 3, sigmas=sigmas)
+
+
+def test_a_host_can_ask_which_steps_are_skipped():
+    attention, sigmas, ran = SparseAttention(skip_steps="50%"), shifted(20), []
+    with attention.run():
+        for index in range(20):
+            attention.set_step(index, 20, sigmas)
+            attention.forecast(lambda index=index: ran.append(index) or torch.ones(1))
+    assert attention.skipped_steps(20, sigmas) == sorted(set(range(20)) - set(ran)) != []
+    staged = attention.skipped_steps(20, sigmas, handover=12)
+    assert len(staged) == 10 and not {11, 12, 13} & set(staged)
+    with pytest.raises(ValueError, match="0 <= index < total"):
+        attention.skipped_steps(20, handover=20)

@@ -16,6 +16,7 @@ from sparse_dit.pickling import pickled_by_name
 from sparse_dit.runtime import compiled, reasons
 from sparse_dit.runtime.forecaster import Branch
 from sparse_dit.runtime.requests import Requests
+from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.runtime.stats import Stats
 from sparse_dit.runtime.steps import Sigmas, checked_step
 
@@ -61,6 +62,14 @@ class SparseAttention:
         `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by.
         """
         self._requests.set_step(checked_step(index, total, sigmas))
+
+    def skipped_steps(self, total: int, sigmas: Sigmas | None = None, handover: int | None = None) -> list[int]:
+        """The steps that `skip_steps` picks in a run of `total`, for a host that runs one schedule in stages.
+
+        `handover` is the step that a second stage starts at. Each stage computes its first two steps and its last.
+        """
+        step = checked_step(0 if handover is None else handover, total, sigmas)
+        return sorted(Schedule(self.config, step.total, step.sigmas, handover).skipped)
 
     def forecast(self, compute: Callable[[], _Output], branch: Hashable = 0) -> _Output:
         """The velocity to use in this step: what `compute()` returns, or on a skipped step a forecast of that.
