@@ -72,7 +72,8 @@ def test_fias_comes_first_and_then_the_sparse_operator(card, monkeypatch, family
     assert (FUSION in card.operators()) == (method == "clustered")
     assert sparse.operator == SPARSE_OPERATORS[backend]
     # In a sparse call, FIAS has only the text's rows and the few queries by which an order is chosen.
-    assert all(call.query_tokens <= 128 for call in card.calls[3:] if call.operator == FIAS)
+    # The last call measures the error.
+    assert all(call.query_tokens <= 128 for call in card.calls[3:-1] if call.operator == FIAS)
     assert {call.key_tokens for call in card.calls if call.operator != FUSION} == {tokens}
 
 
@@ -92,7 +93,8 @@ def test_the_stats_say_when_the_method_became_pooled(old_blitz, backend):
     _, stats = generate("wan_t2v", backend=backend)
     assert stats.method == "pooled"
     assert f"clustered needs a log-sum-exp, and {backend} returns none" in str(stats)
-    assert old_blitz.operators() == [FIAS] * 3 + [SPARSE_OPERATORS[backend]]
+    # The last call measures the error.
+    assert old_blitz.operators() == [FIAS] * 3 + [SPARSE_OPERATORS[backend], FIAS]
 
 
 def test_no_sparsity_sends_every_call_to_fias(card):
@@ -137,7 +139,7 @@ def test_every_row_that_an_operator_gets_has_the_sink_and_the_recent_frame(card,
     frame = mask.shape[3] // 12
     assert mask[..., :frame].all() and mask[..., -frame:].all()
     assert (mask[..., frame:-frame].sum(-1).float().mean() == round(0.3 * mask.shape[3])).item()
-    assert (card.operators()[0], card.operators()[-1]) == (FIAS, SPARSE_OPERATORS[backend])
+    assert (card.operators()[0], card.operators()[-2:]) == (FIAS, [SPARSE_OPERATORS[backend], FIAS])
 
 
 def test_a_dense_back_end_that_the_user_chose_takes_the_place_of_fias(card):
