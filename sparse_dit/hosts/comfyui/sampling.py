@@ -93,8 +93,8 @@ class _Sampling:
         if base is not self.base:
             self.note("A second model, or a copy on another device, ran as stock.")
             return executor(base, conds, noisy, timestep, options)
-        sigma, inner = float(timestep.flatten()[0]), options["transformer_options"]
-        self.attention.set_step(self.stage.step_at(sigma), self.stage.total, self.stage.sigmas)
+        sigma, inner = timestep.flatten()[0].cpu(), options["transformer_options"]
+        self.attention.set_step(self.stage.step_at(float(sigma)), self.stage.total, self.stage.sigmas)
         window = tuple(inner["context_window"].index_list) if "context_window" in inner else ()
         areas = {prompt["uuid"]: tuple(prompt.get("area") or ()) for prompts in conds for prompt in prompts or ()}
         # A node that leaves blocks out, as skip-layer guidance does, makes another transformer of the model.
@@ -103,7 +103,7 @@ class _Sampling:
         options = options | {"transformer_options": _wrap(inner, "apply_model", apply)}
         name = window, transformer, skipping.prompts_in_force(conds, sigma)
         compute = partial(executor, base, conds, noisy, timestep, options)
-        return skipping.forecast_clean(self.attention, compute, name, noisy, sigma)
+        return skipping.forecast_clean(self.attention, compute, name, noisy, float(sigma))
 
     def apply(
         self,
@@ -148,7 +148,7 @@ class _Sampling:
             f"Steps {first + 1} to {first + self.stage.total} of {whole}",
             f"Passes: {stats.computed_passes} computed, {stats.forecast_passes} forecast",
             f"Attention calls: {stats.sparse_calls} sparse, {stats.dense_calls} dense",
-            *(f"  {count} dense: {reason}" for reason, count in stats.dense_reasons.items()),
+            *(f"- {reason}: {count}" for reason, count in stats.dense_reasons.items()),
         ]
         if stats.sparse_calls:
             lines.append(f"Sparsity: {stats.achieved_sparsity:.2f} in sparse calls, {stats.run_sparsity:.2f} in all")

@@ -33,8 +33,11 @@ def other_cache(transformer_options: Mapping[str, Any]) -> str | None:
     return next((key for key in map(str, transformer_options) if "cache" in key.lower()), None)
 
 
-def prompts_in_force(conds: Sequence[Sequence[Prompt] | None], sigma: float) -> tuple[tuple[Hashable, ...], ...]:
-    """For each guidance branch, the names of the prompts that apply at this noise level."""
+def prompts_in_force(conds: Sequence[Sequence[Prompt] | None], sigma: Tensor) -> tuple[tuple[Hashable, ...], ...]:
+    """For each guidance branch, the names of the prompts that apply at this noise level.
+
+    `sigma` is a tensor so that a level on the edge of a prompt's range rounds as it does in ComfyUI.
+    """
     return tuple(
         tuple(
             prompt["uuid"]

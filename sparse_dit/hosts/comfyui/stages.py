@@ -41,8 +41,11 @@ class Stage(NamedTuple):
     def settings(self, config: SparseConfig) -> SparseConfig:
         """`config`, which speaks of the whole schedule, in this stage's own steps."""
         to_go = [1 - progress for progress in self.progress[1:]]
+        early = _steps_within(config.dense_steps, self.progress[:-1], len(self.before))
+        # A first stage may rightly have only early steps. A count that covered them all would draw a warning.
+        is_all_early = self.after and isinstance(early, int) and early >= self.total
         return config.replace(
-            dense_steps=_steps_within(config.dense_steps, self.progress[:-1], len(self.before)),
+            dense_steps="100%" if is_all_early else early,
             dense_last_steps=_steps_within(config.dense_last_steps, to_go, len(self.after)),
             skip_steps=self._skipped(config) if self.before or self.after else config.skip_steps,
         )

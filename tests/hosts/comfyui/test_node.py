@@ -68,7 +68,7 @@ def test_the_node_only_translates_and_says_what_the_run_did(host, reports):
     stock, found = host.sample(model, *inputs), host.sample(host.node(model, "default", **SKIPPING), *inputs)
     assert distance(found, by_hand(host, model, *inputs)) < 1e-5 < distance(found, stock)
     (report,) = reports()
-    assert "Passes: 7 computed, 3 forecast\nAttention calls: 10 sparse, 4 dense\n  4 dense: dense step" in report
+    assert "Passes: 7 computed, 3 forecast\nAttention calls: 10 sparse, 4 dense\n- dense step: 4" in report
     assert "Sparsity: 0.4" in report and "Measured error: 0." in report
     assert torch.equal(host.sample(model, *inputs), stock)
 
@@ -163,6 +163,12 @@ def test_two_samplers_of_two_steps_are_one_schedule_of_four(host, reports, name,
         clip = host.sample(model, clip, sigmas, PROMPTS[:1])
     assert [report.split("\n")[0] for report in reports()] == ["Steps 1 to 2 of 4", "Steps 3 to 4 of 4"]
     assert all(f"calls: {count} sparse" in report for count, report in zip(sparse, reports(), strict=True))
+
+
+@pytest.mark.filterwarnings("error:sparse_dit")
+def test_a_first_stage_of_early_steps_only_draws_no_warning(host, reports):
+    host.sample(host.node(host.wan(), "default", **SPARSE), latents(), schedule(10)[:3], PROMPTS)
+    assert "Steps 1 to 2 of 10" in reports()[0] and "0 sparse, 4 dense" in reports()[0]
 
 
 def test_two_samplers_skip_the_steps_that_one_schedule_would(host, calls):

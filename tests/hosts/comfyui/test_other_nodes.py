@@ -34,7 +34,7 @@ def test_comfyuis_own_schedule_has_the_configs_share_of_dense_steps(real, report
     model = real.node(real.wan(), "default", **SPARSE)
     sigmas = real.comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
     real.sample(model, latents(frames=1), sigmas, PROMPTS[:1])
-    assert f"  {2 * -(-steps // 5)} dense: dense step" in reports()[0]
+    assert f"- dense step: {2 * -(-steps // 5)}\n" in reports()[0]
 
 
 @pytest.mark.parametrize("is_loaded_first", [True, False])
@@ -54,13 +54,7 @@ def test_a_lora_acts_as_if_merged(real, is_loaded_first):
 
 def test_the_compile_node_changes_nothing_whatever_it_compiled_before(real, reports):
     def compiled(model):
-        model = real.run_node("TorchCompileModel", model, "inductor")
-        options = model.model_options["torch_compile_kwargs"]["options"]
-        from comfy_extras.nodes_torch_compile import set_torch_compile_wrapper, skip_torch_compile_dict
-
-        # The node's own guards, with a back end that needs no C++ compiler.
-        set_torch_compile_wrapper(model, "aot_eager", (options or {}) | {"guard_filter_fn": skip_torch_compile_dict})
-        return model
+        return real.run_node("TorchCompileModel", model, "aot_eager")
 
     model, inputs = real.windows(real.wan(), 5, 0), (latents(frames=10), schedule(6), PROMPTS)
     stock = real.sample(compiled(model), *inputs)

@@ -39,7 +39,8 @@ def test_a_workflow_runs_through_the_http_api(real, server):
     (saved,) = server.run(PROMPT)["outputs"]["6"]["latents"]
     assert load_file(server.folder / "output" / saved["filename"])["latent_tensor"].isfinite().all()
     log = (server.folder / "log").read_text()
-    assert "Passes: 20 computed, 10 forecast\nAttention calls: 14 sparse" in log and "Measured error" in log
+    # ComfyUI spaces uni_pc's 30 steps as 31, so 7 are early. The other 13 that are computed have one sparse layer.
+    assert "Passes: 20 computed, 10 forecast\nAttention calls: 13 sparse" in log and "Measured error" in log
 
     failed = server.run(PROMPT | {"2": ("SparseDiT", PROMPT["2"][1] | {"sparsity": "70"})})
     error = failed["status"]["messages"][-1][1]
