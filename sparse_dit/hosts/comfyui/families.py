@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     """Heads x head size, in a model that has attention of another width too."""
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.before + math.prod(self.grid) + self.after
 
 

@@ -14,7 +14,17 @@ from sparse_dit.hosts.comfyui.sampling import patched
 
 OLDEST_COMFYUI = (0, 19, 3)
 """Earlier ones may not number their blocks, and may put HunyuanVideo's text after its video."""
-SETTINGS = ("sparsity", "skip_steps", "dense_steps", "dense_layers", "sink_frames", "precision", "min_tokens")
+SETTINGS = (
+    "sparsity",
+    "skip_steps",
+    "max_error",
+    "dense_steps",
+    "dense_layers",
+    "sink_frames",
+    "precision",
+    "min_tokens",
+    "method",
+)
 """A saved workflow holds their values by position, so a new one goes at the end."""
 
 _CONFIG_TIP = (

@@ -70,7 +70,7 @@ class Override:
         if not query.shape == key.shape == value.shape or query.ndim != 3 + heads_first:
             return False
         width = query.shape[-1] * (query.shape[1] if heads_first else 1)
-        fits = (len(query), query.shape[-2]) == (len(self.samples), self.tokens.count)
+        fits = (len(query), query.shape[-2]) == (len(self.samples), self.tokens.length)
         return fits and self.tokens.width in (None, width)
 
     def _layer(self, options: Mapping[str, Any]) -> int:

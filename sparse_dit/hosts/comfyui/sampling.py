@@ -122,8 +122,8 @@ class _Sampling:
         call = partial(executor, noisy, timestep, c_concat, c_crossattn, control, **inputs)
         family = FAMILIES[type(self.model).__name__]
         tokens = family.tokens(self.model, noisy, inputs | {"c_crossattn": c_crossattn})
-        if tokens.count in tokens.cross:
-            self.note(f"Attention ran as stock, because the video and its prompt both have {tokens.count} tokens.")
+        if tokens.length in tokens.cross:
+            self.note(f"Attention ran as stock, because the video and its prompt both have {tokens.length} tokens.")
             return call(options)
         samples = latents.names(options["uuids"], len(noisy))
         layer_counts = family.layer_counts(self.model)
@@ -132,7 +132,7 @@ class _Sampling:
         output = call(options | {SLOT: override.attend}, **{KEY: True})
         if not override.calls and not skipping.other_cache(options):
             self.note(
-                f"Attention ran as stock, because no call had the {tokens.count} tokens that a grid of "
+                f"Attention ran as stock, because no call had the {tokens.length} tokens that a grid of "
                 f"{' x '.join(map(str, tokens.grid))} and its conditioning make. Another node may have replaced it."
             )
         return output

@@ -41,6 +41,20 @@ def test_sparsity_0_equals_stock_bit_for_bit(host, batched):
     assert torch.equal(found, host.sample(model, *inputs, batched=batched))
 
 
+def forecasting(attention):
+    """An Euler sampler that forecasts the guided velocity of the whole clip."""
+
+    def sampler(denoiser, x, sigmas, extra_args, callback, disable):
+        with attention.run():
+            for index, sigma in enumerate(sigmas[:-1]):
+                attention.set_step(index, len(sigmas) - 1, sigmas)
+                velocity = attention.forecast(lambda x=x, s=sigma: (x - denoiser(x, s.expand(1), **extra_args)) / s)
+                x = x + velocity * (sigmas[index + 1] - sigma)
+        return x
+
+    return sampler
+
+
 def by_hand(host, model, clip, sigmas, prompts):
     """The same run, written directly on `SparseAttention`."""
     attention, model = SparseAttention(**SKIPPING), model.clone()
@@ -51,16 +65,8 @@ def by_hand(host, model, clip, sigmas, prompts):
         inputs, layer = (each.unflatten(2, (heads, -1)) for each in (q, k, v)), transformer_options["block_index"]
         return attention(*inputs, layer=layer, grid=(5, 8, 16), samples=[0, 0], layout="bshd").flatten(2)
 
-    def sampler(denoiser, x, sigmas, extra_args, callback, disable):
-        with attention.run():
-            for index, sigma in enumerate(sigmas[:-1]):
-                attention.set_step(index, len(sigmas) - 1, sigmas)
-                velocity = attention.forecast(lambda x=x, s=sigma: (x - denoiser(x, s.expand(1), **extra_args)) / s)
-                x = x + velocity * (sigmas[index + 1] - sigma)
-        return x
-
     model.model_options["transformer_options"]["optimized_attention_override"] = override
-    return host.sample(model, clip, sigmas, prompts, sampler)
+    return host.sample(model, clip, sigmas, prompts, forecasting(attention))
 
 
 def test_the_node_only_translates_and_says_what_the_run_did(host, reports):
@@ -98,6 +104,20 @@ def test_a_window_gives_what_it_would_without_the_others(host, reports):
     assert "10 computed, 6 forecast" in reports()[0]
     alone = [host.sample(model, window, schedule(8), PROMPTS) for window in clip.chunk(2, 2)]
     assert distance(together, torch.cat(alone, 2)) < 1e-5
+
+
+def test_the_forecasts_of_overlapping_windows_add_up_to_that_of_the_clip(host):
+    model, inputs = host.windows(host.wan(), 2, 1), (latents(frames=3), schedule(8), PROMPTS)
+    found = host.sample(host.node(model, "default", sparsity="0", skip_steps="3,5-6"), *inputs)
+    expected = host.sample(model, *inputs, forecasting(SparseAttention(skip_steps="3,5-6")))
+    assert distance(found, expected) < 1e-5 < distance(found, host.sample(model, *inputs))
+
+
+@pytest.mark.filterwarnings("ignore:sparse_dit")
+def test_max_error_reaches_the_run(host, reports):
+    for bound in ("", "0.02"):
+        host.sample(host.node(host.wan(), "default", max_error=bound, **SPARSE), latents(), schedule(6), PROMPTS)
+    assert "Sparsity: 0.4" in reports()[0] and "Sparsity: 0.4" not in reports()[1]
 
 
 def serve(host, model, request):
