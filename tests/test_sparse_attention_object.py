@@ -43,6 +43,23 @@ def slots(monkeypatch):
     return seen
 
 
+def test_a_handover_computes_the_steps_around_it_and_frees_the_first_transformers_orders(slots):
+    attention, tensors, computed = make(skip_steps=[2, 3, 4, 5, 6]), inputs(), []
+
+    def compute(index):
+        computed.append(index)
+        return attention(*tensors, layer=0, transformer=index >= 4, samples=[0])
+
+    with attention.run():
+        for index in range(8):
+            attention.set_step(index, 8, handover=4)
+            assert index == 0 or (slots[0][0]() is None) == (index >= 4)
+            attention.forecast(lambda index=index: compute(index), branch=index >= 4)
+    assert computed == [0, 1, 3, 4, 5, 7]
+    with pytest.raises(ValueError, match="handover is 9"):
+        attention.set_step(0, 8, handover=9)
+
+
 def test_dense_steps_and_layers_give_sdpa_and_the_rest_the_functions_result():
     attention, tensors = make(dense_steps=1, dense_layers=1), inputs()
     dense = F.scaled_dot_product_attention(*tensors)

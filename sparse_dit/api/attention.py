@@ -55,12 +55,13 @@ class SparseAttention:
         with self._requests.block():
             yield self
 
-    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None) -> None:
+    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None, handover: int | None = None) -> None:
         """Say which of `total` steps comes next. Outside `run`, going back to the first step starts a new run.
 
-        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by.
+        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by. `handover` is the step
+        at which a second transformer takes over: the steps around it are computed, and the first one's orders freed.
         """
-        self._requests.set_step(checked_step(index, total, sigmas))
+        self._requests.set_step(checked_step(index, total, sigmas, handover))
 
     def forecast(self, compute: Callable[[], _Output], branch: Hashable = 0) -> _Output:
         """The velocity to use in this step: what `compute()` returns, or on a skipped step a forecast of that.

@@ -104,7 +104,7 @@ class Run:
         self._layer_counts |= self._layers_seen
         self.tally.mark_step()
         self.holdings.next_turn(self.schedule)
-        if index >= self.schedule.sparse_steps.stop:
+        if index >= self.schedule.sparse_steps.stop or index == handover:
             self.holdings.drop_orders_if_alone()
 
     def next_chunk(self) -> None:

@@ -19,7 +19,7 @@ class NamedStep(NamedTuple):
     """The step at which a second transformer takes over, if the host knows of one."""
 
 
-def checked_step(index: int, total: int, sigmas: Sigmas | None = None) -> NamedStep:
+def checked_step(index: int, total: int, sigmas: Sigmas | None = None, handover: int | None = None) -> NamedStep:
     """Reading `sigmas` from a device waits for it."""
     whole = all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in (index, total))
     if not whole or not 0 <= index < total:
@@ -27,8 +27,10 @@ def checked_step(index: int, total: int, sigmas: Sigmas | None = None) -> NamedS
             f"set_step({index!r}, {total!r}): pass the step's number, counted from 0, and the number of steps, "
             "as integers with 0 <= index < total"
         )
+    if handover is not None and not (isinstance(handover, numbers.Integral) and 0 <= handover <= total):
+        raise ValueError(f"handover is {handover!r}: pass the second transformer's first step, from 0 to {total}")
     if sigmas is None:
-        return NamedStep(int(index), int(total))
+        return NamedStep(int(index), int(total), None, handover)
     try:
         levels = tuple(map(float, sigmas.tolist() if isinstance(sigmas, Tensor) else sigmas))
     except (TypeError, ValueError):
@@ -40,7 +42,7 @@ def checked_step(index: int, total: int, sigmas: Sigmas | None = None) -> NamedS
             f"sigmas runs from {levels[0]:g} to {levels[-1]:g}: pass the noise levels of a flow schedule, which fall "
             "at every step from at most 1 to 0 or more, and not its timesteps"
         )
-    return NamedStep(int(index), int(total), levels)
+    return NamedStep(int(index), int(total), levels, handover)
 
 
 def is_flow(levels: Sequence[float]) -> bool:
