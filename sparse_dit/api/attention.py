@@ -56,12 +56,13 @@ class SparseAttention:
         with self._requests.block():
             yield self
 
-    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None) -> None:
+    def set_step(self, index: int, total: int, sigmas: Sigmas | None = None, handover: int | None = None) -> None:
         """Say which of `total` steps comes next. Outside `run`, going back to the first step starts a new run.
 
-        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by.
+        `sigmas` are the `total + 1` noise levels of a flow schedule, which `skip_steps` goes by. `handover` is the step
+        at which a second transformer takes over: the steps around it are computed, and the first one's orders freed.
         """
-        self._requests.set_step(checked_step(index, total, sigmas))
+        self._requests.set_step(checked_step(index, total, sigmas, handover))
 
     def skipped_steps(self, total: int, sigmas: Sigmas | None = None, handover: int | None = None) -> list[int]:
         """The steps that `skip_steps` picks in a run of `total`, for a host that runs one schedule in stages.
