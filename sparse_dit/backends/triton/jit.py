@@ -22,9 +22,15 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         recorded = _recorded.get()
-        launch = self._jitted[grid] if recorded is None else functools.partial(self._record, recorded)
+        launch = functools.partial(self._launch, grid) if recorded is None else functools.partial(self._record, recorded)
         # From Triton 3.10 on, a multiply and an add are fused only if the launch asks for that.
-        return lambda *arguments, **named: launch(*arguments, **named, enable_fp_fusion=True)
+        return functools.partial(launch, enable_fp_fusion=True)
+
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+        self._jitted[grid](*arguments, **named)
+        # Triton would check at every launch that the globals which the kernel reads are unchanged. Ours are constants,
+        # and that check is a twentieth of a call's time on the host. Its cache key has them by now.
+        self._jitted.used_global_vals = {}
 
     def _record(self, recorded: Compilations, *arguments: Any, **named: Any) -> None:
         def compile_kernel() -> None:
