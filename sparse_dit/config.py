@@ -120,7 +120,7 @@ class SparseConfig:
     method: str | None = _setting(
         None,
         _optional(partial(parsing.parse_choice, choices=METHODS)),
-        "clustered or pooled; unset means clustered wherever the back end can run it",
+        "clustered or pooled; unset means clustered, unless a named back end cannot run it",
     )
     top_p: float | None = _setting(
         None,
