@@ -62,6 +62,9 @@ class Schedule:
 
     def is_due(self, made_at: int | None, index: int) -> bool:
         """Whether an order made in step `made_at` must be renewed before it serves step `index`."""
+        # In the last step the noise level falls furthest for its size, and a held selection's error can treble.
+        if self.config.max_error is not None and index + 1 == self.total:
+            return made_at != index
         return made_at is None or abs(index - made_at) >= self.renewal_interval
 
     def renewals(self) -> list[int]:
