@@ -94,6 +94,17 @@ def test_a_selection_that_went_stale_makes_the_next_one_leave_room():
     assert 0 < errors[4] < 0.8 * errors[0] and errors[7] < 0.8 * errors[3]
 
 
+def test_the_last_step_chooses_afresh_and_once():
+    attention = make()
+    with attention.run():
+        for step in range(3):
+            attention.set_step(step, 3)
+            output = attention(*layer(seed=step // 2), layer=0, samples=[0])
+        attention(*noise(), layer=0, samples=[0])
+    assert error_of(output, *layer(seed=1)) < 1.15 * BOUND
+    assert attention.stats().sparse_calls == 4
+
+
 def test_results_repeat_and_depend_on_neither_the_batch_nor_what_the_stats_measure(monkeypatch):
     def batch(step):
         return [torch.cat(parts) for parts in zip(noise(), drifting(step), strict=True)]

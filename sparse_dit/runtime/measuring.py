@@ -21,8 +21,11 @@ from sparse_dit.runtime.sparse_call import SparseCall
 def measure_sparse(run: Run, series: Series, call: SparseCall, output: Tensor, slots: Sequence[Slot] | None) -> None:
     is_oldest, probe = run.index in run.schedule.oldest_steps, run.tally.probe
     is_wanted = _is_wanted(run, series, is_oldest)
-    # What `max_error` learns of a sample must not depend on which calls the stats happen to want.
-    learns = is_oldest and call.settings.max_error is not None and run.index != run.schedule.computed_sparse_steps[-1]
+    # What `max_error` learns of a sample must not depend on which calls the stats happen to want. It serves the next
+    # selection that is held, and there is none after the last two steps.
+    learns = (
+        is_oldest and call.settings.max_error is not None and run.index not in run.schedule.computed_sparse_steps[-2:]
+    )
     if not is_wanted and not (learns and any(slot.awaits_measurement for slot in slots or ())):
         return
     backend = call.route.backend
