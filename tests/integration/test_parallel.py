@@ -47,6 +47,9 @@ def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all("Use Ulysses" in message for message in results.pop("ring"))
+        for alone, shared, forecast_passes in results.pop("skips"):
+            torch.testing.assert_close(shared, alone)
+            assert forecast_passes == 4
         assert {"wan", "flux", "cache-dit, cogvideox", "cache-dit, hunyuan"} <= set(results)
         for case, result in results.items():
             torch.testing.assert_close(result["shared"], result["alone"], msg=lambda text, case=case: f"{case}: {text}")

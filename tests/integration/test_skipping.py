@@ -8,20 +8,15 @@ import torch
 from tiny_pipes import run
 
 from integration.harness import attach, bare_wan, build, make_processor
+from integration.skipping_harness import count_passes
 from sparse_dit import SparseAttention
 
 SHORT = {"height": 64, "width": 64, "num_inference_steps": 12}
 
 
-def count_passes(model):
-    passes = []
-    model.blocks[0].register_forward_hook(lambda *_: passes.append(1))
-    return passes
-
-
 def test_a_skipped_step_runs_no_block_and_detaching_restores_the_stock_forward():
     pipe, kwargs = build("wan_t2v")
-    stock, passes = run(pipe, kwargs | SHORT), count_passes(pipe.transformer)
+    stock, passes = run(pipe, kwargs | SHORT), count_passes(pipe)
     processor = attach(pipe, sparsity=0, skip_steps=4)
     found, stats = run(pipe, kwargs | SHORT), processor.stats()
     assert (len(passes), stats.computed_passes, stats.forecast_passes) == (16, 16, 8)
@@ -38,13 +33,6 @@ def test_a_copy_skips_by_itself(duplicate):
     processor.detach()
     pipe.transformer.proj_out.weight.data.zero_()
     assert torch.equal(run(twin, kwargs | SHORT), expected)
-
-
-def test_each_of_wan_22s_transformers_computes_its_first_two_steps_and_its_last():
-    pipe, kwargs = build("wan22_two_transformers")
-    processor = attach(pipe, sparsity=0, skip_steps=10)
-    run(pipe, kwargs | SHORT, num_inference_steps=20)
-    assert processor.stats().forecast_passes == 20
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -13,6 +13,7 @@ from diffusers import ContextParallelConfig
 from tiny_pipes import is_available, run
 
 from integration.harness import attach, build
+from integration.skipping_harness import build_least, skipping
 
 
 def spread(model, **degrees):
@@ -70,6 +71,14 @@ def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
     }
 
 
+def skipped_steps(spread_pipeline):
+    pipe, kwargs = build_least("wan_t2v", 8)
+    processor = skipping(pipe, skip_steps=2)
+    alone = run(pipe, kwargs)
+    spread_pipeline(pipe)
+    return alone, run(pipe, kwargs), processor.stats().forecast_passes
+
+
 def ring(ours_first):
     pipe, kwargs = build("wan_t2v")
     try:
@@ -89,6 +98,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
     refusals = [ring(True), ring(False)]
+    skips = [skipped_steps(spread_by_diffusers)]
     results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
-    torch.save(results | {"ring": refusals}, folder / f"{rank}.pt")
+    skips.append(skipped_steps(spread_by_cache_dit))
+    torch.save(results | {"ring": refusals, "skips": skips}, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()

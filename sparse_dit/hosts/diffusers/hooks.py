@@ -39,4 +39,9 @@ skip_code(forward_unless_skipped.__code__)
 
 @torch.compiler.disable
 def _forecast(model: nn.Module) -> Any:
-    return vars(model)[ATTACHMENT].take_forecast() if ATTACHMENT in vars(model) else None
+    forecast = vars(model)[ATTACHMENT].take_forecast() if ATTACHMENT in vars(model) else None
+    # Under `fullgraph=True`, newer releases of torch raise if a call has run no compiled frame. So count this as one.
+    set_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None)
+    if forecast is not None and set_count is not None and (count := set_count(-1)) >= 0:
+        set_count(count + 1)
+    return forecast

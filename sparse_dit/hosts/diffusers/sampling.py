@@ -5,6 +5,7 @@ EDM's latents are multiples of those, and their steps are Euler steps of that fl
 for each sampler.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from sparse_dit.runtime.steps import is_flow
 _EULER = ("FlowMatchEulerDiscreteScheduler", "MiniMaxH3Scheduler")
 _MULTISTEP = ("UniPCMultistepScheduler", "DPMSolverMultistepScheduler", "HeliosScheduler")
 _DDIM, _EDM = "CogVideoXDDIMScheduler", "EDMEulerScheduler"
+_GUIDERS = ("ClassifierFree", "SkipLayer", "PerturbedAttention", "SmoothedEnergy", "AutoGuidance", "LTX2")
+"""How the names start of those that add their branches up, and at most rescale the sum."""
 _NOISY = ("Ancestral", "LCM", "DMD", "SDE", "TCD", "DDPM", "CogVideoXDPM")
 
 
@@ -39,7 +42,7 @@ class Sampling(NamedTuple):
 def read_sampling(pipe: Any, total: int) -> Sampling:
     """For a loop, or a chunk, of `total` steps. Waits for the device."""
     scheduler, sound = getattr(pipe, "scheduler", None), getattr(pipe, "audio_scheduler", None)
-    if refusal := _why_not(scheduler) or (sound and _why_not(sound)):
+    if refusal := _why_not(scheduler) or (sound and _why_not(sound)) or _why_not_guided(pipe, total):
         return Sampling(refusal=refusal)
     sigmas, mixes = _as_flow(pipe, scheduler, total)
     sound_sigmas = sound and _as_flow(pipe, sound, total)[0]
@@ -78,6 +81,22 @@ def _why_not(scheduler: Any) -> str | None:
     if name in (*_EULER, _EDM) or is_multistep_flow or (name == _DDIM and predicts == "v_prediction"):
         return None
     return f"forecasting has not been shown to work with this {name}"
+
+
+def _why_not_guided(pipe: Any, total: int) -> str | None:
+    """A debt is repaid through the guidance, so that must weigh it as it weighed the forecasts."""
+    is_partial = (getattr(pipe, "_cfg_truncation", None) or 1) < 1
+    for name in ("guider", "guider_2"):
+        if (guider := copy.copy(getattr(pipe, name, None))) is None:
+            continue
+        branches = set()
+        for index in range(total):
+            guider.set_state(index, total, None)
+            branches.add(guider.num_conditions)
+        is_partial |= len(branches) > 1
+        if branches != {1} and not type(guider).__name__.startswith(_GUIDERS):
+            return f"forecasting has not been shown to work with {type(guider).__name__}, which is not linear"
+    return "guidance is on for only a part of the run, which a forecast cannot follow" if is_partial else None
 
 
 def _why_no_flow(pipe: Any, total: int) -> str:
