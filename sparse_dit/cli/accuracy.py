@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SETTING=A,B",
         nargs="+",
         action="extend",
-        help=f"try every combination of these values (default: {_DEFAULT_SWEEP}, without --sparsity or --config)",
+        help="try every combination of these values; config=fast,balanced tries named configs or files "
+        f"(default: {_DEFAULT_SWEEP}, without --sparsity or --config)",
     )
     group.add_argument("--lpips", action="store_true", help="also measure LPIPS; needs the lpips extra")
     group.add_argument("--per-layer", action="store_true", help="also find the layers and steps that lose the most")
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     configs, request = _configs(args), with_a_prompt(flags.request_from(args))
-    configs = [flags.for_the_demo(config, request) for config in configs]
+    configs = {flags.for_the_demo(config, request): name for config, name in configs.items()}
     requests = flags.requests_from(args, request, _seeds(args, request))
     if args.output is not None and not args.output.strip():
         raise InputError("--output is empty; give a folder")
@@ -79,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     name = f"accuracy-{Path(fixed['model']).name}-{digest(fixed)[:6]}"
     folder = Path(args.output or f"outputs/{name}").expanduser()
     with open_store(folder, fixed, machine) as store, warnings_only():
-        sweep = Sweep(store, list(cases), dict.fromkeys(configs), lpips, args.per_layer)
+        sweep = Sweep(store, list(cases), configs, lpips, args.per_layer)
         store.note_reads(identity.other_model_files(plan))
         made = sum(len(sweep.clips(config)) for config in configs)
         if store.is_verified:
@@ -114,10 +115,15 @@ def _shared(plan: Plan, flagged: Request) -> dict[str, Any]:
     return replace(plan.request, **{name: getattr(flagged, name) for name in as_flagged}).to_dict()
 
 
-def _configs(args: argparse.Namespace) -> list[SparseConfig]:
+def _configs(args: argparse.Namespace) -> dict[SparseConfig, str | None]:
+    """Each with a name, if it comes from a swept config. That goes over `--config`, and under the other flags."""
     chosen = args.sparsity is not None or args.config is not None
     axes = grid.parse_axes(args.sweep or ([] if chosen else [_DEFAULT_SWEEP]))
-    configs = grid.expand(flags.config_from(args), axes)
+    configs: dict[SparseConfig, str | None] = {}
+    for source in axes.pop("config", None) or [""]:
+        for config in grid.expand(flags.config_from(args, last=source), axes):
+            varied = (f"{name}={config.to_dict()[name]}" for name in axes)
+            configs.setdefault(config, " ".join([source, *varied]) if source else None)
     for name in axes:
         if getattr(args, name) is not None:
             raise InputError(f"{name} is both swept and set by --{name.replace('_', '-')}; give one of them")

@@ -60,9 +60,9 @@ def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
             )
 
 
-def config_from(args: argparse.Namespace, skip: Collection[str] = ()) -> SparseConfig:
-    """The settings asked for. Flags named in `skip` are the caller's to read."""
-    return layer_configs(args.config or []).replace(**_given(args, SparseConfig, skip))
+def config_from(args: argparse.Namespace, skip: Collection[str] = (), last: str = "") -> SparseConfig:
+    """The settings asked for, with `last` as one more `--config`. Flags named in `skip` are the caller's to read."""
+    return layer_configs([*(args.config or []), *[last] * bool(last)]).replace(**_given(args, SparseConfig, skip))
 
 
 def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:

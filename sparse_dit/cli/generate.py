@@ -146,7 +146,10 @@ def _report(destination: Destination, clip: Clip, config: SparseConfig, stats: S
     frames, height, width, _ = clip.frames.shape
     print(f"\n{stats}\n")
     if skips_blocks(config) and stats.sparse_calls == 0:
-        print("No call was sparse, for the reasons above, so this is the dense clip.")
+        outcome = "only steps were skipped" if stats.forecast_passes else "this is the dense clip"
+        print(f"No call was sparse, for the reasons above, so {outcome}.")
+    if config.skip_steps and stats.forecast_passes == 0:
+        print(f"No step was skipped, for the reason above: all {stats.computed_passes} passes were computed.")
     if clip.audio is not None and destination.clip.suffix.lower() != ".mp4":
         print("The sound was left out: only an MP4 holds it.")
     print(f"{frames} frame{'s' * (frames != 1)} of {width}x{height} in {seconds:.1f} s")

@@ -69,17 +69,23 @@ def _record_best(path: Path, rows: Sequence[Row], min_psnr: float) -> tuple[Spar
     found = fastest_meeting(rows, min_psnr)
     clips = "every clip" if rows[0]["audio_psnr_db"] is None else "every clip's picture and sound"
     if found is None:
+        fewer = ", fewer skip_steps" * any(row["forecast_share"] for row in rows)
         return (
             None,
-            f"No sparse config reaches {min_psnr:g} dB on {clips}; try a lower sparsity or more dense_steps.",
+            f"No sparse config reaches {min_psnr:g} dB on {clips}; try a lower sparsity{fewer} or more dense_steps.",
         )
     best, by_time = found
     config = SparseConfig.from_dict(best["config"])
     config.to_yaml(path)
     if not by_time:
+        skipped = f"{best['run_sparsity']:.0%} of the run's attention"
+        if best["forecast_share"]:
+            skipped = (
+                f"{best['forecast_share']:.0%} of the passes and {best['run_sparsity']:.0%} of the others' attention"
+            )
         return config, (
-            f"Least work with {min_psnr:g} dB on {clips}: {best['label']}, which skips {best['run_sparsity']:.0%} "
-            f"of the run's attention, in {path}. The times are too noisy or too few to rank by; "
+            f"Least work with {min_psnr:g} dB on {clips}: {best['label']}, which skips {skipped}, in {path}. "
+            "The times are too noisy or too few to rank by; "
             "`sparse-dit latency` times a config with care."
         )
     slower = "" if best["speedup"] > 1 else " It is no faster than dense attention here."

@@ -42,7 +42,7 @@ def error_by_layer_and_step(cells: Sequence[dict[str, Any]]) -> bytes:
     axes = figure.subplots()
     image = axes.imshow(errors, aspect="auto", cmap="viridis", interpolation="none", vmin=0)
     figure.colorbar(image, label="Relative error")
-    axes.set(xlabel="Step", ylabel="Layer", title="Attention error by layer and step (blank: dense)")
+    axes.set(xlabel="Step", ylabel="Layer", title="Attention error by layer and step (blank: dense or forecast)")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True))
     return _svg(figure)

@@ -47,6 +47,8 @@ class _Stats(_Checked):
     achieved_sparsity: float
     run_sparsity: float = Field(default=0.0, lt=1)
     precision: str = "native"
+    computed_passes: NonNegativeInt = 0
+    forecast_passes: NonNegativeInt = 0
     backend: str | None
     method: str | None
     notes: list[str]

@@ -8,7 +8,15 @@ from statistics import fmean
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.tools.accuracy.identity import config_key
-from sparse_dit.tools.accuracy.ranking import Row, is_impossible, most_speedup, work_left
+from sparse_dit.tools.accuracy.ranking import (
+    Row,
+    forecast_share,
+    has_skipped,
+    is_impossible,
+    most_speedup,
+    time_left,
+    work_left,
+)
 from sparse_dit.tools.accuracy.sweep import Sweep
 from sparse_dit.tools.output.tables import csv_text
 
@@ -35,6 +43,7 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
     dense_s = fmean(sweep.store.results["dense"][case.key]["seconds"] for case in by_case)
     seconds = fmean(clip["seconds"] for clip in clips)
     stats = [clip["stats"] for clip in clips]
+    baseline, forecast = sweep.store.results["baseline"], fmean(map(forecast_share, stats))
     audio_psnr = _mean_if_measured(clips, "audio_psnr_db")
     worst_audio = None if audio_psnr is None else min(by_case, key=lambda case: by_case[case]["audio_psnr_db"])
     return {
@@ -45,7 +54,9 @@ def _row(sweep: Sweep, config: SparseConfig, label: str) -> Row:
         "dense_seconds": dense_s,
         "speedup": dense_s / seconds,
         "clip_seconds": [clip["seconds"] for clip in clips],
-        "most_speedup": most_speedup(fmean(map(work_left, stats)), sweep.store.results["baseline"]),
+        "most_speedup": most_speedup(fmean(map(work_left, stats)) * (1 - forecast), baseline),
+        "forecast_share": forecast,
+        "time_left": fmean(time_left(each, baseline["call_s"], dense_s) for each in stats),
         # A step cache may skip more calls under one config than under another.
         "calls_computed": fmean(work_left(each) * (each["sparse_calls"] + each["dense_calls"]) for each in stats),
         "achieved_sparsity": fmean(each["achieved_sparsity"] for each in stats),
@@ -81,13 +92,16 @@ def table(rows: Sequence[Row], floor: Row) -> list[list[str]]:
         worst_frame = f"{figures['worst_frame_psnr_db']:.1f}"
         return [f"{figures['psnr_db']:.1f}", worst_clip, worst_frame, f"{figures['ssim']:.4f}", *others]
 
-    header = ["config", "achieved", "whole run", "seconds", "speed-up", "PSNR", "worst clip", "worst frame", "SSIM"]
+    forecasts = any(row["forecast_share"] for row in rows)
+    work = ["achieved", "whole run", *["forecast"] * forecasts]
+    header = ["config", *work, "seconds", "speed-up", "PSNR", "worst clip", "worst frame", "SSIM"]
     cells = [
         [*header, *(title for title, _, _ in optional)],
-        ["dense (floor)", "-", "-", f"{rows[0]['dense_seconds']:.1f}", "1.00x", *quality(floor, "-")],
+        ["dense (floor)", *["-"] * len(work), f"{rows[0]['dense_seconds']:.1f}", "1.00x", *quality(floor, "-")],
     ]
     for number, row in enumerate(rows, start=1):
         sparsity = [f"{row['achieved_sparsity']:.2f}" if row["ran_sparse"] else "dense", f"{row['run_sparsity']:.2f}"]
+        sparsity += [f"{row['forecast_share']:.0%}"] * forecasts
         speed = [f"{row['seconds']:.1f}", f"{row['speedup']:.2f}x{' (!)' * is_impossible(row)}"]
         cells.append([f"{number}. {row['label']}", *sparsity, *speed, *quality(row, f"{row['worst_psnr_db']:.1f}")])
     return cells
@@ -99,19 +113,23 @@ def findings(rows: Sequence[Row]) -> list[str]:
     for number, row in enumerate(rows, start=1):
         if is_impossible(row):
             lines.append(
-                f"{number}. A speed-up of {row['speedup']:.2f}x is impossible by sparse attention alone: the work "
+                f"{number}. A speed-up of {row['speedup']:.2f}x is impossible: the work "
                 f"skipped allows {row['most_speedup']:.2f}x. The machine was busy during the dense clips, or a step "
                 "cache skipped more in the sparse ones."
             )
+        notes = [f"{number}. Note: {note}." for note in row["notes"]]
         if not row["ran_sparse"]:
-            lines.append(f"{number}. No call was sparse ({'; '.join(row['dense_reasons'])}), so this row is dense too.")
+            outcome = "only steps were skipped" if has_skipped(row) else "this row is dense too"
+            lines.append(f"{number}. No call was sparse ({'; '.join(row['dense_reasons'])}), so {outcome}.")
+        if not has_skipped(row):
+            lines += notes
             continue
         clip, frame = row["worst_clip"], row["worst_frame"]
         where = "the same clip" if frame.items() >= clip.items() else _name(frame)
         lines.append(f"{number}. Worst clip: {_name(clip)}. Worst frame: {frame['frame']}, in {where}.")
         if row["worst_audio"]:
             lines.append(f"{number}. Worst audio: {_name(row['worst_audio'])}.")
-        lines += [f"{number}. Note: {note}." for note in row["notes"]]
+        lines += notes
         if row["layers"]:
             lines.append(f"{number}. Layers with the largest attention error: {_largest(row['layers'], 'name')}.")
             lines.append(f"{number}. Steps with the largest attention error: {_largest(row['layers'], 'step')}.")
@@ -151,6 +169,7 @@ def clip_rows(sweep: Sweep) -> list[Row]:
             "flicker": clip.get("flicker"),
             "image": case.image,
             "audio_psnr_db": clip.get("audio_psnr_db"),
+            **{name: clip["stats"].get(name) for name in ("computed_passes", "forecast_passes")},
         }
         for config in sweep.configs
         for case, clip in sweep.clips(config).items()
