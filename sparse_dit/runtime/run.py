@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.runtime import reasons
+from sparse_dit.runtime.checks import KernelChecks, Kind
 from sparse_dit.runtime.forecaster import Branch, why_not_forecast
 from sparse_dit.runtime.holdings import Holdings
 from sparse_dit.runtime.route import Route, resolve
@@ -55,7 +56,12 @@ class Run:
     """
 
     def __init__(
-        self, config: SparseConfig, warn: Callable[[str], None], holdings: Holdings | None = None, measures: bool = True
+        self,
+        config: SparseConfig,
+        warn: Callable[[str], None],
+        holdings: Holdings | None = None,
+        measures: bool = True,
+        passed: set[Kind] | None = None,
     ) -> None:
         self.config, self.warn, self.tally = config, warn, Tally()
         self.is_declared, self.holdings = holdings is None, holdings or Holdings()
@@ -65,13 +71,14 @@ class Run:
         self.has_gone_back = False
         self.measures = measures
         """Whether to measure the error, which is of no use where nobody reads the stats."""
+        self.checks = KernelChecks(set() if passed is None else passed)
         self.unmarked: OpenPasses | None = None
         """Set where the host marks no passes, so that the end of a step must end one."""
         self._routes: dict[tuple[object, ...], Route] = {}
         self._passes = self._passes_before = 0
         self._layers_seen: dict[Hashable, int] = {}
         self._layer_counts: dict[Hashable, int] = {}
-        self._explained = self._in_own_pass = False
+        self._explained = self._in_own_pass = self._has_told_of_fault = False
 
     @property
     def total(self) -> int | None:
@@ -104,7 +111,7 @@ class Run:
         self._layer_counts |= self._layers_seen
         self.tally.mark_step()
         self.holdings.next_turn(self.schedule)
-        if index >= self.schedule.sparse_steps.stop:
+        if index >= self.schedule.sparse_steps.stop or index == handover:
             self.holdings.drop_orders_if_alone()
 
     def next_chunk(self) -> None:
@@ -118,12 +125,15 @@ class Run:
         self._end_open_pass()
         self.holdings.clear()
         self.unmarked = None
+        self._tell_of_wrong_kernels(wait=True)
         self.conclude()
 
     def conclude(self) -> None:
         """Give the warnings of a run's end, and free nothing."""
         self._end_open_pass()
         self.ended_at = next(_TICKS) if self.ended_at is None else self.ended_at
+        # A bare loop ends inside its last attention call, which must not wait.
+        self._tell_of_wrong_kernels(wait=False)
         passed = [step for step in self.schedule.skipped if self.first_index + 2 <= step < self.index]
         if passed and not self.tally.forecast_passes:
             self._tell(NOTHING_FORECAST)
@@ -131,6 +141,7 @@ class Run:
             self.explain(shortfall)
 
     def stats(self) -> Stats:
+        self._tell_of_wrong_kernels(wait=True)
         return self.tally.summary(self.config.sparsity)
 
     def forecast(self, branch: Branch) -> Any:
@@ -246,6 +257,11 @@ class Run:
         self.tally.add_note(message)
         self.warn(message)
 
+    def _tell_of_wrong_kernels(self, wait: bool) -> None:
+        if not self._has_told_of_fault and (fault := self.checks.fault(wait)):
+            self._has_told_of_fault = True
+            self._tell(fault)
+
     def _end_open_pass(self) -> None:
         if self.unmarked is not None:
             self.unmarked.end()
@@ -255,7 +271,7 @@ class Run:
         if tally.sparse_calls:
             asked = min(config.sparsity, config.early_sparsity or 1)
             achieved = tally.sparsity_known_on_host()
-            if achieved is None or achieved >= FAR_BELOW * asked:
+            if achieved is None or config.max_error is not None or achieved >= FAR_BELOW * asked:
                 return None
             return (
                 f"the run achieved a sparsity of {achieved:.2f} where {asked:g} was asked for, because pinned frames "

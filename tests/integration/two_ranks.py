@@ -79,6 +79,22 @@ def skipped_steps(spread_pipeline):
     return alone, run(pipe, kwargs), processor.stats().forecast_passes
 
 
+def bounded():
+    """The stats under three bounds: one that never binds, one that does, and one that no layer can meet."""
+    pipe, kwargs = build("wan_t2v")
+    kwargs["num_inference_steps"] = 2
+    spread_by_diffusers(pipe)
+
+    def stats_under(bound):
+        processor = attach(pipe, sparsity=0.8, sink_frames=0, max_error=bound)
+        run(pipe, kwargs)
+        processor.detach()
+        return processor.stats().to_dict()
+
+    loose = stats_under(1)
+    return [loose, stats_under(0.8 * loose["worst_error"]), stats_under(1e-6)]
+
+
 def ring(ours_first):
     pipe, kwargs = build("wan_t2v")
     try:
@@ -98,8 +114,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
     refusals = [ring(True), ring(False)]
-    skips = [skipped_steps(spread_by_diffusers)]
+    bounds, skips = bounded(), [skipped_steps(spread_by_diffusers)]
     results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
     skips.append(skipped_steps(spread_by_cache_dit))
-    torch.save(results | {"ring": refusals, "skips": skips}, folder / f"{rank}.pt")
+    torch.save(results | {"ring": refusals, "bounds": bounds, "skips": skips}, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
