@@ -12,7 +12,7 @@ import torch
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.processor import SparseAttnProcessor
-from sparse_dit.hosts.diffusers.sampling import read_sampling
+from sparse_dit.hosts.diffusers.sampling import Sampling, read_sampling
 from sparse_dit.runtime.route import skips_blocks
 from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.loading.arguments import call_values, parameters_of
@@ -62,7 +62,7 @@ class Runner:
         """What `config` makes of this request, or of one of `steps`, on the pipeline's own noise levels."""
         stages = (self if steps is None else self._with_steps(steps)).run(stop_after=0)
         planned, total = stages.planned_steps, steps or stages.planned_steps
-        sampling = read_sampling(self.pipe, planned)
+        sampling = read_sampling(self.pipe, planned) if config.skip_steps else Sampling()
         # A schedule that no number sets is stretched to the length asked for.
         places = np.linspace(0, planned, total + 1)
         sigmas = sampling.sigmas and tuple(np.interp(places, range(planned + 1), sampling.sigmas).tolist())
