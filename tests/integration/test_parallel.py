@@ -48,6 +48,9 @@ def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all("Use Ulysses" in message for message in results.pop("ring"))
+        for alone, shared, forecast_passes in results.pop("skips"):
+            torch.testing.assert_close(shared, alone)
+            assert forecast_passes == 4
         loose, bound, impossible = results.pop("bounds")
         assert 0.2 < bound["achieved_sparsity"] < loose["achieved_sparsity"]
         assert bound["worst_error"] < 0.9 * loose["worst_error"]
