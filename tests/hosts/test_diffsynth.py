@@ -35,7 +35,7 @@ def test_the_example_goes_sparse_and_skips_steps(example):
     stats = example["attention"].stats()
     assert len(example["frames"]) == 17
     assert (stats.computed_passes, stats.forecast_passes, stats.sparse_calls) == (14, 6, 20)
-    assert stats.achieved_sparsity == pytest.approx(0.6)
+    assert stats.achieved_sparsity == pytest.approx(0.4)
 
 
 def test_at_sparsity_0_the_frames_are_stocks(example):

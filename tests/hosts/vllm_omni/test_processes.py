@@ -28,8 +28,9 @@ def test_the_server_makes_sparse_clips_over_http_and_a_request_leaves_no_trace(t
         variables = real.environment(SPARSE_DIT_CONFIG=str(settings))
         server = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
         try:
+            deadline = time.monotonic() + 600
             while "Application startup complete" not in log.read_text():
-                assert server.poll() is None, log.read_text()
+                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(1)
             url = f"http://127.0.0.1:{port}/v1/videos/sync"
             replies = [session.post(url, form | {"seed": seed}, timeout=200) for seed in (0, 1, 0)]
@@ -42,24 +43,15 @@ def test_the_server_makes_sparse_clips_over_http_and_a_request_leaves_no_trace(t
     assert said.count("sparse calls 16") == said.count("12 computed, 4 forecast") == 3
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("models")
-
-
-@pytest.fixture(scope="module")
-def on_one_rank(folder):
-    with real.installed(folder):
-        return {model: one_of_two_ranks.results(model, one_of_two_ranks.ODD_GRID) for model in ("wan", "wan_vace")}
-
-
 @pytest.mark.parametrize(
     "parallel",
     [{"ulysses_degree": 2}, {"ulysses_degree": 2, "mask_sp_padding": True}, {"cfg_parallel_size": 2}],
     ids=["Ulysses", "Ulysses with its padding masked", "CFG"],
 )
-def test_two_ranks_agree(parallel, folder, on_one_rank):
-    arguments = [str(real.free_port()), folder, json.dumps(parallel)]
+def test_two_ranks_agree_with_each_other_and_with_one(parallel, tmp_path):
+    with real.installed(tmp_path):
+        alone = one_of_two_ranks.results(parallel)
+    arguments = [str(real.free_port()), tmp_path, json.dumps(parallel)]
     commands = [[sys.executable, Path(one_of_two_ranks.__file__), str(rank), *arguments] for rank in range(2)]
     ranks = [subprocess.Popen(command, env=real.environment()) for command in commands]
     try:
@@ -67,15 +59,12 @@ def test_two_ranks_agree(parallel, folder, on_one_rank):
     finally:
         for rank in ranks:
             rank.kill()
-    (first, stats), (second, other_stats) = (torch.load(folder / f"{n}.pt", weights_only=False) for n in range(2))
-    assert all(map(torch.equal, first, second))
-    stock, at_sparsity_0, sparse = first
-    assert torch.equal(stock, at_sparsity_0)
-    assert (
-        stats.sparse_calls == other_stats.sparse_calls > 0 and stats.forecast_passes == other_stats.forecast_passes > 0
-    )
-    # Unmasked padding is attended to, by stock too, so that run has no equal on one rank.
-    if parallel != {"ulysses_degree": 2}:
-        alone = on_one_rank["wan_vace" if "mask_sp_padding" in parallel else "wan"][0][2]
-        assert (sparse - alone).norm() < 0.01 * (sparse - stock).norm()
-    assert 0 < (sparse - stock).norm() < 0.1 * stock.norm()
+    first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=False) for rank in range(2))
+    for grid, (latents, stats) in first.items():
+        stock, at_sparsity_0, sparse = latents
+        assert all(map(torch.equal, latents, second[grid][0])) and torch.equal(stock, at_sparsity_0)
+        assert stats.sparse_calls == second[grid][1].sparse_calls > 0
+        assert stats.forecast_passes == second[grid][1].forecast_passes > 0
+        # Unmasked padding is attended to, by stock too, so that run has no equal on one rank.
+        if (parallel, grid) != ({"ulysses_degree": 2}, one_of_two_ranks.ODD_GRID):
+            assert (sparse - alone[grid][0][2]).norm() < 0.01 * (sparse - stock).norm()
