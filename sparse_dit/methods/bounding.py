@@ -13,10 +13,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, count_blocks, stretch
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import find_outlier_limits
+from sparse_dit.core.compensation import OutlierLimits, find_outlier_limits
 from sparse_dit.core.memory import within_memory
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
@@ -74,7 +74,7 @@ def _squared_errors(
     query_squares, sums = scored.query_squares.index_select(1, probes.row), []
     for heads, part in call.head_chunks(stages.chunk_tokens // 2):
         rows = SampledRows(part, stages, for_estimates(query[heads]), order.key[heads])
-        rows.add_stand_ins(query_squares[heads], limits._make(each[heads] for each in limits))
+        rows.add_stand_ins(query_squares[heads], OutlierLimits(*(each[heads] for each in limits)))
         kept = stretch(scores[:, heads, None] >= least[:, heads, :, None], budget.unit // GROUP_SIZE)
         outputs = finite(rows.outputs(with_pins(kept, budget.free_groups.start, rows.groups - budget.free_groups.stop)))
         outputs[:, :, :-1] -= outputs[:, :, -1:]
@@ -114,15 +114,24 @@ def _rounding_error(call: Call, query: Tensor) -> float:
     """What 8 bits cost these queries with nothing skipped."""
     if (native := call.backend.native()) is call.backend:
         return 0.0
-    inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None], call.scale
-    rounded, exact = (finite(each.dense(*inputs).float()) for each in (call.backend, native))
+    inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None]
+    # Not by `dense`, which may leave so few queries in the model's precision.
+    shape, columns = call.budget.block_shape, call.budget.columns
+    every_block = query.new_ones(1, len(query), count_blocks(query.shape[1], shape[0]), columns, dtype=torch.bool)
+    rounded = finite(call.backend.attend_selected(*inputs, every_block, shape, call.scale, False, columns)[0].float())
+    exact = finite(native.dense(*inputs, call.scale).float())
     return ((rounded - exact).norm() / exact.norm().clamp(min=1e-30)).item()
 
 
 def _growth(last: Estimate | None, bound: float) -> float:
     """How many times its estimate the last selection's error had become when it was oldest."""
-    if last is None or last.error is None or last.measured is None:
-        return 1.0 if last is None else last.growth
+    if last is None:
+        return 1.0
+    if last.error is None:
+        # A dense layer measures nothing, so one bad stretch would otherwise keep it dense for good.
+        return math.sqrt(last.growth)
+    if last.measured is None:
+        return last.growth
     gap, exact = last.measured.tolist()
     if not math.isfinite(measured := gap / max(exact, 1e-30)):
         return last.growth
