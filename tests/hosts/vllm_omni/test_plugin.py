@@ -113,6 +113,11 @@ def test_each_family_goes_sparse_after_its_dense_step_on_the_right_grid(host, mo
     assert not held(sparse_calls)
 
 
+def test_guidance_branches_and_steps_share_one_order_for_each_layer(host, sparse_calls):
+    worker_of(host, "wan").generate(SHORT)
+    assert len(sparse_calls) == 8 and len({id(slot) for _, slots in sparse_calls for slot in slots}) == 2
+
+
 def test_text_and_a_reference_video_stay_exact_and_padding_is_dropped(host, sparse_calls):
     for reference in (False, True):
         worker_of(host, "minimax_h3").generate(SHORT, reference=reference)

@@ -29,7 +29,7 @@ def test_it_is_discovered_through_its_entry_point(folder, monkeypatch):
 
 
 def test_a_request_gives_what_the_same_weights_and_settings_give_in_diffusers(folder):
-    """`pooled` chooses its blocks with no clustering, whose ties rounding would break otherwise in each host."""
+    """With `pooled`, since the hosts round differently, and on random weights that is enough to change a clustering."""
     settings = {"method": "pooled", "skip_steps": 3, "min_computed_steps": 0}
     worker, request = Worker(real, "wan", **settings), Request(0, total=10)
     found, stock = worker.generate(request), Worker(real, "wan", stock=True).generate(request)
