@@ -22,7 +22,9 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
         recorded = _recorded.get()
-        launch = functools.partial(self._launch, grid) if recorded is None else functools.partial(self._record, recorded)
+        launch = (
+            functools.partial(self._launch, grid) if recorded is None else functools.partial(self._record, recorded)
+        )
         # From Triton 3.10 on, a multiply and an add are fused only if the launch asks for that.
         return functools.partial(launch, enable_fp_fusion=True)
 
