@@ -227,7 +227,7 @@ def test_rows_that_differ_only_in_a_numpy_number_are_two_clips(demo):
 
 def test_sound_is_measured_and_counts_for_min_psnr_in_new_and_earlier_folders(wan, monkeypatch):
     (pipe, kwargs), clip = wan, Runner.clip
-    kwargs |= {"seeds": [0, 1], "height": 128}
+    kwargs |= {"seeds": [0, 1]}
 
     def with_sound(self):
         """A level of 0.5, which sparse attention moves by a tenth for one seed and a hundredth for the other."""

@@ -48,7 +48,8 @@ def test_two_ranks_match_one_process_and_ring_is_refused(tmp_path):
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all("Use Ulysses" in message for message in results.pop("ring"))
-        for alone, shared, forecast_passes in results.pop("skips"):
+        (alone, _), *skips = results.pop("skips")
+        for shared, forecast_passes in skips:
             torch.testing.assert_close(shared, alone)
             assert forecast_passes == 4
         loose, bound, impossible = results.pop("bounds")

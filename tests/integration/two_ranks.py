@@ -71,12 +71,11 @@ def ulysses(name, set_up, spread_pipeline=spread_by_diffusers):
     }
 
 
-def skipped_steps(spread_pipeline):
+def skipped_steps(spread_pipeline=lambda pipe: None):
     pipe, kwargs = build_least("wan_t2v", 8)
     processor = skipping(pipe, skip_steps=2)
-    alone = run(pipe, kwargs)
     spread_pipeline(pipe)
-    return alone, run(pipe, kwargs), processor.stats().forecast_passes
+    return run(pipe, kwargs), processor.stats().forecast_passes
 
 
 def bounded():
@@ -114,7 +113,8 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(minutes=5), 2, rank)
     refusals = [ring(True), ring(False)]
-    bounds, skips = bounded(), [skipped_steps(spread_by_diffusers)]
+    # cache-dit patches Wan's processor class, after which no Wan runs in one process.
+    bounds, skips = bounded(), [skipped_steps(), skipped_steps(spread_by_diffusers)]
     results = {case: ulysses(*arguments) for case, arguments in CASES.items() if is_available(arguments[0])}
     skips.append(skipped_steps(spread_by_cache_dit))
     torch.save(results | {"ring": refusals, "bounds": bounds, "skips": skips}, folder / f"{rank}.pt")

@@ -43,12 +43,15 @@ def flat_to_sharp(shape: Shape, device: torch.device, dtype: torch.dtype) -> tup
 def run_layer(
     attention: SparseAttention, inputs: Sequence[Tensor], layout: Layout, steps: range, total: int, branches: int
 ) -> Tensor:
-    """Make the calls of these `steps` of a new run of `total`, and return the last output."""
+    """Make the calls of these `steps` of a new run of `total`, and return the last output.
+
+    The sample is named. Recognising it by its values is a cost of a whole pass, and not of each of its layers.
+    """
     with attention.run():
         for step in steps:
             attention.set_step(step, total)
             for _ in range(branches):
-                output = attention(*inputs, layer=0, grid=layout.grid, video_start=layout.video_start)
+                output = attention(*inputs, layer=0, grid=layout.grid, video_start=layout.video_start, samples=[0])
     return output
 
 

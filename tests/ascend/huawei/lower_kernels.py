@@ -59,7 +59,7 @@ results = {}
 
 def lower_in_place_of_launch(function, grid):
     def record(**arguments):
-        first = next(iter(arguments.values()))
+        first = arguments[function.params[0].name]
         results[f"{function.__name__} {first.dtype} {arguments['HEAD_DIM']}"] = lower(function, arguments)
 
     return record
