@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from sparse_dit.pickling import pickled_by_name
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import write_atomic
+from sparse_dit.text.steps import parse_skipped_steps, parse_steps, step_count
 
 BLOCK_SIZES = (128, 256, 512, 1024)
 BACKENDS = ("auto", "reference", "torch", "triton", "npu", "blitz", "mindie")
@@ -49,46 +48,6 @@ def parse_block_shape(value: Any) -> tuple[int, int] | None:
             f"such as 128x512; got {parsing.shown(value)}"
         )
     return int(sizes[0]), int(sizes[-1])
-
-
-def _parse_steps(key: str, value: Any) -> int | str:
-    """A count as an int, and a share as a percentage such as "20%"."""
-    expected = "a whole number of steps, or a share of them such as 20%"
-    number = parsing.parse_number(key, value, expected)
-    if number == 0:
-        return 0
-    if 0 < number < 1 or (number == 1 and parsing.is_percentage(value)):
-        return f"{(number * 100).normalize():f}%"
-    if number == 1 and "." in str(value):
-        raise InputError(f"{key}: {parsing.shown(value)} is ambiguous; write 1 for one step or 100% for all of them")
-    if number < 0 or number != number.to_integral_value() or parsing.is_percentage(value):
-        raise InputError(f"{key} must be {expected}, got {parsing.shown(value)}")
-    return int(number)
-
-
-def _parse_skipped_steps(key: str, value: Any) -> int | str | tuple[int, ...]:
-    """A count, a share below 100%, or the steps listed."""
-    is_list = isinstance(value, str) and re.search(r"\d[-,;\s\N{EN DASH}]+\d|[\[(]", value)
-    if is_list and re.fullmatch(r"0,\d+", value.strip()):
-        raise InputError(f"{key}: step 0 is never skipped; for a share, write {value.strip().replace(',', '.')}")
-    if is_list or isinstance(value, (list, tuple, set, frozenset, range)):
-        try:
-            return parsing.parse_layers(key, [value] if is_list else value)
-        except InputError:
-            raise InputError(
-                f"{key} must be a count of steps, a share such as 50%, or a list such as 12,14-16,-2 whose ranges "
-                f"rise; got {parsing.shown(value)}"
-            ) from None
-    if (steps := _parse_steps(key, value)) == "100%":
-        raise InputError(f"{key} must be below 100%: a forecast needs computed steps to go on")
-    return steps
-
-
-def _step_count(steps: int | str, total: int) -> int:
-    if isinstance(steps, int):
-        return steps
-    # Rounded first, so that a share computed in floats, such as 0.1 + 0.2, does not gain a step.
-    return math.ceil(round(Decimal(steps.removesuffix("%")) * total / 100, 9))
 
 
 def _parse_precision(key: str, value: Any) -> str:
@@ -127,8 +86,8 @@ class SparseConfig:
         _optional(partial(parsing.parse_share, excluded=0)),
         "a row stops early once its kept blocks hold this share of the estimated attention mass",
     )
-    dense_steps: int | str = _setting("20%", _parse_steps, "first steps left dense: a count, or a share rounded up")
-    dense_last_steps: int | str = _setting(0, _parse_steps, "last steps left dense: a count, or a share rounded up")
+    dense_steps: int | str = _setting("20%", parse_steps, "first steps left dense: a count, or a share rounded up")
+    dense_last_steps: int | str = _setting(0, parse_steps, "last steps left dense: a count, or a share rounded up")
     dense_layers: int | tuple[int, ...] = _setting(
         1, parsing.parse_layers, "layers left dense: a count of first layers, or a list such as 0-3,38 or [0,-1]"
     )
@@ -160,7 +119,7 @@ class SparseConfig:
         "native", _parse_precision, "native, or 8bit for INT8 logits and FP8 values in sparse and dense calls alike"
     )
     skip_steps: int | str | tuple[int, ...] = _setting(
-        0, _parse_skipped_steps, "steps that are forecast, not computed: a count, a share, or a list such as 12,14-16"
+        0, parse_skipped_steps, "steps that are forecast, not computed: a count, a share, or a list such as 12,14-16"
     )
     min_computed_steps: int = _setting(
         6, parsing.parse_count, "a count or a share of skip_steps leaves at least so many steps computed"
@@ -236,11 +195,11 @@ class SparseConfig:
 
     def sparse_steps(self, total: int) -> range:
         """The steps of a run of `total` that are not left dense."""
-        return range(_step_count(self.dense_steps, total), total - _step_count(self.dense_last_steps, total))
+        return range(step_count(self.dense_steps, total), total - step_count(self.dense_last_steps, total))
 
     def steps_to_skip(self, total: int) -> int:
         """How many of a run's `total` steps `skip_steps` asks for, whether or not the run can spare them."""
-        return len(self.skip_steps) if isinstance(self.skip_steps, tuple) else _step_count(self.skip_steps, total)
+        return len(self.skip_steps) if isinstance(self.skip_steps, tuple) else step_count(self.skip_steps, total)
 
     def is_dense_layer(self, layer: int, layer_count: int) -> bool:
         """Whether block `layer`, counted from 0, of a transformer with `layer_count` blocks is left dense."""

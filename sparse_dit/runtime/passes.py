@@ -65,7 +65,7 @@ class Details(NamedTuple):
 
 
 class Pass:
-    """A context manager. `describe` tells of the batch; it is called at most once, and only if anything is held."""
+    """A host makes one, hands it the calls, and ends it. `describe` is asked of the batch only if anything is held."""
 
     def __init__(
         self,
@@ -89,12 +89,6 @@ class Pass:
         if takes_over:
             # One transformer's orders are close to the whole memory allowance.
             run.holdings.drop_orders_unless(transformer)
-
-    def __enter__(self) -> "Pass":
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self.end(failed=error is not None)
 
     def end(self, failed: bool = False) -> None:
         if not failed and self._rows is not None:
