@@ -19,11 +19,11 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits, find_outlier_limits
 from sparse_dit.core.memory import within_memory
 from sparse_dit.core.ordering.order import Order
-from sparse_dit.core.packing import pack, source_index, take
+from sparse_dit.core.packing import pack, take
 from sparse_dit.core.selection import Ranking, Selection, with_pins
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import finite, for_estimates
-from sparse_dit.methods.sampled_rows import Probes, SampledRows, spread_probes
+from sparse_dit.methods.sampled_rows import Probes, SampledRows, pick_probes
 from sparse_dit.methods.selecting import ScoredHeads, score_heads, select_best
 from sparse_dit.methods.slot import Estimate
 
@@ -37,10 +37,8 @@ def bounded_selection(
     call: Call, stages: Stages, order: Order, bound: float, last: Estimate | None
 ) -> tuple[Selection | None, Estimate]:
     """The selection, or None if the call must be dense to meet the bound. `last` is from the renewal before."""
-    budget, queries = call.budget, call.budget.free_queries
-    scored = score_heads(call, stages, order)
-    probes = spread_probes(PROBES, queries.stop - queries.start, budget.block_shape[0], call.query.device)
-    places = source_index(order.query, call.query_layout)[:, queries].index_select(1, probes.place)
+    budget, scored = call.budget, score_heads(call, stages, order)
+    probes, places = pick_probes(call, order, PROBES)
     query, ladder = finite(take(call.query, places)), _ladder(budget)
     squares = within_memory(
         lambda: _squared_errors(call, stages, order, query, probes, scored, ladder), call.query, call.key

@@ -17,7 +17,7 @@ from sparse_dit.core.selection import Selection, with_pins
 from sparse_dit.core.stages import Stages, select_pooled
 from sparse_dit.core.windows import finite, gather_windows
 from sparse_dit.methods.clustered import raster_order
-from sparse_dit.methods.sampled_rows import Probes, SampledRows, spread_probes
+from sparse_dit.methods.sampled_rows import Probes, SampledRows, pick_probes
 
 PROBES = 64
 ROUNDING = {"native": (0.02, 0.01), "8bit": (0.08, 0.03)}
@@ -62,9 +62,7 @@ def check_dense(call: Call, precision: str) -> Tensor:
 
 def _sample(call: Call, order: Order) -> tuple[Probes, Tensor, SampledRows]:
     """In float32 and plain torch, which share nothing with the back end. The places are the probes' in the sequence."""
-    free = call.budget.free_queries
-    probes = spread_probes(PROBES, free.stop - free.start, call.budget.block_shape[0], call.query.device)
-    places = source_index(order.query, call.query_layout)[:, free].index_select(1, probes.place)
+    probes, places = pick_probes(call, order, PROBES)
     return probes, places, SampledRows(call, Stages(), take(call.query, places).float(), order.key)
 
 

@@ -15,6 +15,7 @@ from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import ABSENT, OutlierLimits, Spreads
 from sparse_dit.core.ordering.clusters import spread_evenly
+from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows
@@ -36,8 +37,15 @@ class _StandIns(NamedTuple):
     """[probes, heads, head_dim]: the slope's term."""
 
 
+def pick_probes(call: Call, order: Order, count: int) -> tuple[Probes, Tensor]:
+    """Probes spread over the order's free queries, and their places in the sequence, [heads, probes]."""
+    free = call.budget.free_queries
+    probes = _spread(count, free.stop - free.start, call.budget.block_shape[0], call.query.device)
+    return probes, source_index(order.query, call.query_layout)[:, free].index_select(1, probes.place)
+
+
 @functools.lru_cache(maxsize=16)
-def spread_probes(count: int, queries: int, row_size: int, device: torch.device) -> Probes:
+def _spread(count: int, queries: int, row_size: int, device: torch.device) -> Probes:
     place = spread_evenly(min(count, queries), queries, torch.device("cpu")).int()
     return Probes(place.to(device, non_blocking=True), (place // row_size).to(device, non_blocking=True))
 
