@@ -42,11 +42,12 @@ def current_choice(call: Call, stages: Stages, slot: Slot, config: SparseConfig)
 
 def _choose(call: Call, stages: Stages, slot: Slot, config: SparseConfig) -> tuple[Order, Selection] | None:
     order = current_order(call, stages, slot)
-    if slot.sparsity != config.sparsity and config.max_error is None:
-        slot.selection = make_selection(call, stages, order)
-    elif slot.sparsity != config.sparsity and config.max_error is not None:
-        slot.selection, slot.estimate = bounded_selection(call, stages, order, config.max_error, slot.estimate)
-    slot.sparsity = config.sparsity
+    if slot.sparsity != config.sparsity:
+        if config.max_error is None:
+            slot.selection = make_selection(call, stages, order)
+        else:
+            slot.selection, slot.estimate = bounded_selection(call, stages, order, config.max_error, slot.estimate)
+        slot.sparsity = config.sparsity
     return None if slot.selection is None else (order, slot.selection)
 
 

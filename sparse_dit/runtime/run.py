@@ -182,7 +182,8 @@ class Run:
         """Give up skipping for the rest of the run, and say why."""
         if self.config.skip_steps and self.schedule.may_skip:
             self.schedule = replace(self.schedule, may_skip=False)
-            self.holdings.forecaster.drop(lambda _: self.is_declared)
+            if self.is_declared:
+                self.holdings.forecaster.drop(lambda _: True)
             self._tell(f"every step is computed, because {reason}")
 
     def route(self, query: Tensor, tokens: int) -> Route:
@@ -243,12 +244,10 @@ class Run:
         self.schedule, self._routes = schedule, {}
         asked, skipped = self.config.steps_to_skip(schedule.total or 0), len(schedule.skipped)
         if schedule.may_skip and skipped < asked:
-            why = f"min_computed_steps is {self.config.min_computed_steps}, and " * (
-                not isinstance(self.config.skip_steps, tuple)
-            )
-            message = (
-                f"{skipped} of {schedule.total} steps are skipped, not {asked}: {why}the first two and the last run"
-            )
+            why = "the first two and the last run"
+            if not isinstance(self.config.skip_steps, tuple):
+                why = f"min_computed_steps is {self.config.min_computed_steps}, and {why}"
+            message = f"{skipped} of {schedule.total} steps are skipped, not {asked}: {why}"
             self.tally.add_note(message)
             if not skipped:
                 self.warn(f"the run is too short to gain by skip_steps. {message}")
@@ -284,5 +283,5 @@ class Run:
         if not unasked:
             return None
         is_short = unasked[0].startswith(reasons.TOO_SHORT)
-        advice = " Dense attention is faster at this length; min_tokens=0 goes sparse regardless." * is_short
+        advice = " Dense attention is faster at this length; min_tokens=0 goes sparse regardless." if is_short else ""
         return f"no call of the run was sparse: {unasked[0]}.{advice}"

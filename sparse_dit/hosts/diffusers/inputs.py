@@ -69,7 +69,7 @@ class Inputs:
         axis, batch = self.family.channel_dim, len(self._rows)
         noisy = self._rows if axis is None else self.latents.select(axis, 0)
         text = self.arguments.get(self.family.prompt, ())
-        prompts = [row[-1] if isinstance(row, (list, tuple)) else row for row in text] if _is_batch(text, batch) else []
+        prompts = _last_of_each(text) if _is_batch(text, batch) else []
         kind, sketch = min(row.shape.numel() for row in noisy), sketch_latents(noisy, prompts)
         per_batch = self._loop and self._loop.per_batch
         if not per_batch:
@@ -90,7 +90,7 @@ class Inputs:
             if isinstance(given, Tensor) and given.ndim > 1:
                 return given
             if isinstance(given, (list, tuple)) and given:
-                rows = [row[-1] if isinstance(row, (list, tuple)) else row for row in given]
+                rows = _last_of_each(given)
                 if isinstance(rows[0], Tensor):
                     return rows
         raise ValueError("the transformer was called with no tensor of latents among its arguments")
@@ -108,6 +108,11 @@ class Inputs:
         if self.family.doubles_video and tokens == 2 * math.prod(grid):
             grid = 2 * grid[0], *grid[1:]
         return padded([Layout(tokens, grid, start) for start in starts], mask, self.family.square_padding)
+
+
+def _last_of_each(rows: Any) -> list[Any]:
+    """A row that is itself a list is represented by its last entry."""
+    return [row[-1] if isinstance(row, (list, tuple)) else row for row in rows]
 
 
 def _is_batch(given: Any, batch: int) -> bool:
