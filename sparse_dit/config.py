@@ -116,7 +116,7 @@ class SparseConfig:
         0.0, partial(parsing.parse_share, excluded=1), "the sparsity of the dense_steps; at 0 they are dense"
     )
     precision: str = _setting(
-        "native", _parse_precision, "native, or 8bit for INT8 logits and FP8 values in sparse and dense calls alike"
+        "native", _parse_precision, "native, or 8bit for 8-bit logits and values in sparse and dense calls alike"
     )
     skip_steps: int | str | tuple[int, ...] = _setting(
         0, parse_skipped_steps, "steps that are forecast, not computed: a count, a share, or a list such as 12,14-16"

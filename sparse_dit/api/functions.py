@@ -156,7 +156,7 @@ def block_sparse_attention(
         causal: Query i sees only keys 0 to i, as with SDPA's `is_causal`.
         return_lse: Also return the natural log-sum-exp of the logits, float32 [batch, heads, query_tokens].
         backend: A back end's name, or "auto".
-        precision: "native", or "8bit" for INT8 logits and FP8 values. A back end without them warns, and stays native.
+        precision: "native", or "8bit" for 8-bit logits and values. A back end without them warns, and stays native.
 
     Returns:
         The output, shaped as `query`. A query that sees no key gives zeros, and a log-sum-exp of -inf.

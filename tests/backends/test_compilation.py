@@ -33,7 +33,7 @@ def compile_for(arch, *kind):
     ("arch", "dtype", "head_dim", "precision"),
     [
         (80, "float32", 128, "native"),
-        (89, "float16", 64, "8bit"),
+        (80, "float16", 64, "8bit"),
         (90, "bfloat16", 128, "native"),
         (90, "float16", 64, "8bit"),
         (100, "bfloat16", 64, "8bit"),
@@ -47,10 +47,7 @@ def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype
     assert report["compiled_later"] == 0
 
 
-# sm_80 has no FP8, so the back end refuses 8 bits there.
-@pytest.mark.parametrize(
-    ("arch", "precision"), [case for case in itertools.product(SHARED_KB, ("native", "8bit")) if case != (80, "8bit")]
-)
+@pytest.mark.parametrize(("arch", "precision"), list(itertools.product(SHARED_KB, ("native", "8bit"))))
 def test_the_plain_kernel_fits_every_target_in_half_precision_and_in_8_bits(arch, precision):
     report = compile_for(arch, "bfloat16", 128, precision, "plain")
     assert [name for name, _ in report["shared_bytes"]] == ["_flash_attention"] * 2

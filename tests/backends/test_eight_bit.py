@@ -1,4 +1,4 @@
-"""INT8 logits and FP8 values: on the GPU if there is one, and otherwise in Triton's interpreter."""
+"""Attention in 8 bits: on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import warnings
 
@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = 0.06
-"""Of the relative error. On random inputs, rounding the weights and the values to 3 bits gives 0.04."""
+"""Of the relative error. On random inputs, rounding the weights and the values to FP8 gives 0.04."""
 INTERPRETED = (
     "test_grouped_query_heads",
     "test_empty_and_full_rows",
@@ -88,7 +88,7 @@ class TestEightBit(Contract):
         assert error_of(output[:1, :, :200], *(x[:1, :, :200] for x in inputs)) < TOLERANCE
         assert not output[0, :, 200:].any()
 
-    @pytest.mark.cuda
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")
     @pytest.mark.parametrize("spoiled", range(3))
     def test_a_nan_is_not_hidden(self, spoiled):
         inputs = self.inputs(heads=1)
@@ -109,6 +109,16 @@ class TestPlainKernelOnAnyGpu(TestEightBit):
     @pytest.fixture(autouse=True)
     def as_if_ada(self, monkeypatch):
         monkeypatch.setattr("sparse_dit.backends.cuda.launch.capability", lambda device: (8, 9))
+
+
+def test_int8_weights_keep_a_long_flat_tail_beside_one_large_logit(monkeypatch):
+    """Each key weighs a thousandth of the first, so from that one's origin they would all round to zero."""
+    monkeypatch.setattr("sparse_dit.backends.cuda.launch.capability", lambda device: (8, 6))
+    query, key, value = 0.1 * torch.randn(3, 1, 1, 2048, 64, generator=torch.Generator().manual_seed(0))
+    query[..., 0], key[:, :, 0, 0], value[:, :, :1024], value[:, :, 0] = 8, 7, value[:, :, :1024] + 1, 3
+    inputs = [x.to(DEVICE, torch.float16) for x in (query[:, :, :128], key, value)]
+    mask = torch.ones(1, 1, 1, 16, dtype=torch.bool, device=DEVICE)
+    assert error_of(block_sparse_attention(*inputs, mask, backend="triton", precision="8bit"), *inputs) < 0.02
 
 
 def one_call(inputs, **settings):

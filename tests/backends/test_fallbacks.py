@@ -61,7 +61,7 @@ def test_a_mac_runs_dense_unless_the_back_end_is_named():
 @pytest.mark.parametrize(
     ("capability", "version", "precision"),
     [
-        ((8, 0), "3.9.0", "native"),
+        ((8, 0), "3.9.0", "8bit"),
         ((8, 9), "3.6.0", "8bit"),
         ((10, 0), "3.6.0", "native"),
         ((10, 0), "3.9.0", "8bit"),

@@ -153,9 +153,7 @@ def test_a_query_that_is_not_finite_counts_as_zero_for_all_the_others(path, sett
         for queries in (query, query.nan_to_num(0, 0, 0))
     )
     assert distance(found[~spoiled], expected[~spoiled]) < path.rounding / 10
-    # The interpreter's FP8 has no NaN.
-    if not (path.is_interpreted and path.precision == "8bit"):
-        assert found[:1070][query[0, 0, :1070].isnan().any(1)].isnan().all()
+    assert found[:1070][query[0, 0, :1070].isnan().any(1)].isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,6 @@ class TritonBackend(Backend):
         if interpreting():
             return _EIGHT_BIT
         card = capability(query.device)
-        if card < (8, 9):
-            return "the 8-bit kernels need FP8, which came with compute capability 8.9 (Ada)"
         # On both, INT8 would compile to the older matrix instructions, and bf16 to the newer and faster ones.
         if card == (10, 3):
             return "the fast matrix instructions of compute capability 10.3 (B300) have no INT8"
@@ -92,7 +90,7 @@ class TritonBackend(Backend):
 
 
 class EightBitBackend(TritonBackend):
-    """INT8 logits and FP8 values: see `triton.quantise`."""
+    """INT8 logits, and values in FP8 on Hopper and in INT8 elsewhere: see `triton.quantise`."""
 
     precision = "8bit"
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, suits_hopper
 from sparse_dit.backends.devices import on_device
-from sparse_dit.backends.triton.quantise import find_centres, in_order, to_fp8, to_int8
+from sparse_dit.backends.triton.quantise import empty_values, find_centres, in_order, to_int8, to_value_bytes
 from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
 from sparse_dit.backends.triton.windows import gather_values, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
@@ -96,10 +96,10 @@ def _in_eight_bits(query: Tensor, key: Tensor, value: Tensor) -> tuple[Operands,
     key_scales = centres.key.new_empty(key_heads, key_tiles)
     small_query = query.new_empty(heads, query_tiles * size, head_dim, dtype=torch.int8)
     small_key = key.new_empty(key_heads, key_tiles * size, head_dim, dtype=torch.int8)
-    small_value = value.new_empty(key_heads, key_tiles * head_dim, size, dtype=torch.float8_e4m3fn)
+    small_value, value_scales = empty_values(centres, key_tiles * size, size, suits_hopper(value))
     to_int8(query, in_order(heads, queries, key.device), centres, 0, small_query, query_scales)
     to_int8(key, key_index, centres, key_tiles, small_key, key_scales)
-    to_fp8(value, key_index, centres, small_value, suits_hopper(value))
-    scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
+    to_value_bytes(value, key_index, centres, small_value, value_scales)
+    scales = Scales(query_scales, key_scales, value_scales, centres.value)
     operands = Operands(small_query[None], small_key[None], small_value[None], queries, keys, scales, value_range)
     return operands, centres.key

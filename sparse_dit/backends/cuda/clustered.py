@@ -9,7 +9,7 @@ from torch import Tensor
 from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, attend_tiles, suits_hopper
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
 from sparse_dit.backends.triton.lists import list_groups
-from sparse_dit.backends.triton.quantise import find_centres, to_fp8, to_int8
+from sparse_dit.backends.triton.quantise import empty_values, find_centres, to_int8, to_value_bytes
 from sparse_dit.backends.triton.tiles import TILE, aligned
 from sparse_dit.backends.triton.windows import Damping, Moments, gather_values, gather_windows
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
@@ -47,7 +47,6 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, lim
     (heads, _, head_dim), size, budget = call.key.shape, TILE.value, call.budget
     queries, keys, groups = _padded_counts(query_index, key_index, limits.weight)
     query, key = _buffer(call, queries, torch.int8), _buffer(call, keys + groups + size, torch.int8)
-    value = _buffer(call, keys + groups, torch.float8_e4m3fn).view(heads, -1, GROUP_SIZE)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
     rows, damping = _gather_rows(call, query_index, limits, None, False)
     # The slope lies behind the mean keys, so that one launch quantises both.
@@ -57,16 +56,17 @@ def gather_in_eight_bits(call: Call, query_index: Tensor, key_index: Tensor, lim
     free = FreeGroups(key_moments, value_moments, first_group, limits)
     find_slope(call, key_index, free, key_summaries[:, every_group:])
 
-    centres, interleaved = find_centres(key_moments, value_moments), suits_hopper(call.value)
+    centres = find_centres(key_moments, value_moments)
+    value, value_scales = empty_values(centres, keys + groups, GROUP_SIZE, suits_hopper(call.value))
     query_scales = centres.key.new_empty(heads, queries)
     key_scales = centres.key.new_empty(heads, key.shape[1] // GROUP_SIZE)
     with_slope, without = _summary_rows(heads, first_group, limits.weight.shape[1], every_group, head_dim, key.device)
     to_int8(call.query, query_index, centres, 0, query, query_scales)
     to_int8(call.key, key_index, centres, keys // size, key, key_scales)
     to_int8(key_summaries, with_slope, centres, groups // size, key, key_scales, keys // size)
-    to_fp8(call.value, key_index, centres, value, interleaved)
-    to_fp8(value_summaries, without, centres, value, interleaved, keys // size)
-    scales = Scales(query_scales, key_scales, centres.value_scale, centres.value)
+    to_value_bytes(call.value, key_index, centres, value, value_scales)
+    to_value_bytes(value_summaries, without, centres, value, value_scales, keys // size)
+    scales = Scales(query_scales, key_scales, value_scales, centres.value)
     lengths = query_index.shape[1], key_index.shape[1]
     return Gathered(Operands(query[None], key[None], value[None], *lengths, scales, value_range), rows, damping, free)
 

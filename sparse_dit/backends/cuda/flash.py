@@ -1,8 +1,10 @@
-"""Block-sparse attention in plain Triton, for any GPU from Ampere on, and for float32. 8 bits need Ada or later.
+"""Block-sparse attention in plain Triton, for any GPU from Ampere on, and for float32.
 
-The online softmax is FlashAttention's (arXiv 2205.14135).
+The online softmax is FlashAttention's (arXiv 2205.14135). In 8 bits both products are INT8, as in INT-FlashAttention
+(arXiv 2409.16997). Ampere has no FP8, and the RTX 40s and 50s run it at half the rate when it adds up in float32.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,19 +15,23 @@ from torch import Tensor
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.backends.triton.tiles import (
-    FP8_HEADROOM,
     GROUP,
+    INTEGER_OFFSET,
     LN_2,
     LOG2_E,
     TILE,
-    as_fp8,
+    as_int8,
     precision,
     token_offsets,
     vector_strides,
 )
 from sparse_dit.core.blocks import count_blocks
 
-_UNDO_HEADROOM = tl.constexpr(2**-FP8_HEADROOM.value)
+_OFFSET_BITS = tl.constexpr(0x4B400000)
+"""Those of `INTEGER_OFFSET`."""
+_LOG2_127 = tl.constexpr(math.log2(127))
+_DEPTH = tl.constexpr(24.0)
+"""How far, in base 2, the origin of INT8 weights may fall from its highest. The older weights grow as it falls."""
 
 
 @triton.jit
@@ -37,38 +43,57 @@ def _load_tokens(pointer, positions, token_stride, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _listed_keys(entries_ptr, place, is_listed, IN_GROUPS: tl.constexpr, KEYS: tl.constexpr):
-    """The positions of the `KEYS` keys that start `place` keys into a row's list."""
-    within, place = tl.arange(0, KEYS), tl.cast(place, tl.int32)
+def _listed_key(entries_ptr, place, is_listed, IN_GROUPS: tl.constexpr):
+    """The position of the key that lies `place` keys into a row's list."""
+    place = tl.cast(place, tl.int32)
     if IN_GROUPS:
-        return tl.load(entries_ptr + place // GROUP) * GROUP + place % GROUP + within
+        return tl.load(entries_ptr + place // GROUP) * GROUP + place % GROUP
     else:
         tile = tl.where(is_listed, tl.load(entries_ptr + place // TILE, mask=is_listed), place // TILE)
-        return tile * TILE + place % TILE + within
+        return tile * TILE + place % TILE
 
 
 @triton.jit
-def _fp8_values(pointer, columns, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr):
+def _int8_values(pointer, columns, HEAD_DIM: tl.constexpr, WINDOW: tl.constexpr):
     """[keys, head_dim], from windows that are stored transposed."""
     starts = tl.max_contiguous(tl.multiple_of(columns // WINDOW * (WINDOW * HEAD_DIM) + columns % WINDOW, 32), 32)
     return tl.load(pointer + starts[:, None] + tl.arange(0, HEAD_DIM)[None, :] * WINDOW)
 
 
 @triton.jit
-def _absorb(logits, value, acc, row_max, row_sum, PRECISION: tl.constexpr):
-    """One step of the online softmax, in base 2. Also returns how the old weights shrank, and the new weights' sum."""
-    new_max = tl.maximum(row_max, tl.max(logits, 1))
-    rescale = tl.exp2(row_max - new_max)
-    if value.dtype == tl.float8e4nv:
-        weights = as_fp8(tl.exp2(logits - (new_max - FP8_HEADROOM)[:, None]))
-        # FP8 products add up in about 14 bits, so each step starts from zero. The factor keeps the two sums apart.
-        acc = acc * rescale[:, None] + tl.dot(weights, value) * _UNDO_HEADROOM
-        added = tl.sum(weights.to(tl.float32), 1) * _UNDO_HEADROOM
-    else:
-        weights = tl.exp2(logits - new_max[:, None])
-        acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision=PRECISION)
-        added = tl.sum(weights, 1)
-    return acc, new_max, row_sum * rescale + added, rescale, added
+def _offset_product(left, right):
+    """An INT8 product plus `INTEGER_OFFSET`, as float32. It needs no conversion, which is slow on an A100."""
+    start = tl.full([left.shape[0], right.shape[1]], _OFFSET_BITS, tl.int32)
+    return tl.dot(left, right, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _absorb(logits, value, acc, origin, PRECISION: tl.constexpr):
+    """One step of the online softmax, in base 2. Weights are measured from an `origin`: here, the largest logit so far.
+
+    Also returns the factor that takes older weights to the new origin, and the new weights' sum.
+    """
+    new_origin = tl.maximum(origin, tl.max(logits, 1))
+    weights, rescale = tl.exp2(logits - new_origin[:, None]), tl.exp2(origin - new_origin)
+    acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision=PRECISION)
+    return acc, new_origin, rescale, tl.sum(weights, 1)
+
+
+@triton.jit
+def _absorb_in_int8(logits, value, value_scale, acc, origin, row_max):
+    """As `_absorb`, but the origin follows each step's own largest logit, so that its weights use all of 0 to 127."""
+    peak = tl.max(logits, 1)
+    row_max = tl.maximum(row_max, peak)
+    new_origin = tl.maximum(peak, row_max - _DEPTH) - _LOG2_127
+    # The rounding of a very large logit could take its weight past 127.
+    weights = tl.minimum(tl.exp2(logits - new_origin[:, None]), 127.0, tl.PropagateNan.ALL)
+    rescale = tl.exp2(origin - new_origin)
+    # The keys are renumbered as the values are stored: see `quantise.to_value_bytes`.
+    QUERIES: tl.constexpr = logits.shape[0]
+    KEYS: tl.constexpr = logits.shape[1]
+    rounded = as_int8(weights).reshape(QUERIES, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(QUERIES, KEYS)
+    added = _offset_product(rounded, value) * value_scale - value_scale * INTEGER_OFFSET
+    return acc * rescale[:, None] + added, new_origin, rescale, tl.sum(weights, 1), row_max
 
 
 @kernel
@@ -126,10 +151,13 @@ def _flash_attention(
     query = _load_tokens(query_ptr, tl.minimum(positions, query_tokens - 1), query_token_stride, HEAD_DIM)
     if scales is not None:
         query_scale = tl.load(scales.query + flat_head * query_tiles * TILE + positions)[:, None]
+        WINDOW: tl.constexpr = GROUP if IN_GROUPS else TILE
+        first_window = key_head * (tl.cdiv(key_tokens, TILE) + stand_in_tiles) * (TILE // WINDOW)
 
     acc = tl.zeros([QUERIES, HEAD_DIM], tl.float32)
     # Finite, so that a step whose keys are all masked gives zeros rather than NaN.
-    row_max = tl.full([QUERIES], -1e30, tl.float32)
+    origin = tl.full([QUERIES], -1e30, tl.float32)
+    row_max = origin
     row_sum, skipped_sum = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES], tl.float32)
     last_visible = tl.where(causal != 0, tl.minimum(positions, key_tokens - 1), key_tokens - 1)
     count = tl.load(lists.counts + row)
@@ -138,32 +166,37 @@ def _flash_attention(
     bounds = 0, tl.maximum(count - 1, 0) * TILE, count * TILE, (count + stand_in_tiles) * TILE
     for STRETCH in tl.static_range(3 if IN_GROUPS else 2):
         for place in range(bounds[STRETCH], bounds[STRETCH + 1], KEYS):
-            columns = _listed_keys(lists.entries + row * width, place, is_listed, IN_GROUPS, KEYS)
+            first_key = _listed_key(lists.entries + row * width, place, is_listed, IN_GROUPS)
+            columns = first_key + tl.arange(0, KEYS)
             loaded = tl.minimum(columns, key_tokens - 1) if STRETCH == 1 else columns
             key = _load_tokens(key_ptr, loaded, key_token_stride, HEAD_DIM)
             if scales is None:
                 value = _load_tokens(value_ptr, loaded, value_token_stride, HEAD_DIM)
                 logits = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
             else:
-                value = _fp8_values(value_ptr, columns, HEAD_DIM, GROUP if IN_GROUPS else TILE)
-                if IN_GROUPS:
-                    key_scale = tl.load(scales.key + row * width + place // GROUP)
-                else:
-                    key_scale = tl.load(scales.key + key_head * tl.cdiv(key_tokens, TILE) + tl.min(columns) // TILE)
-                logits = tl.dot(query, tl.trans(key)).to(tl.float32) * key_scale * (query_scale * (scale * LOG2_E))
+                value = _int8_values(value_ptr, columns, HEAD_DIM, WINDOW)
+                window = first_window + first_key // WINDOW
+                value_scale = tl.load(scales.value + window * HEAD_DIM + channels[None, :])
+                key_scale = tl.load(scales.key + (row * width + place // GROUP if IN_GROUPS else window))
+                factor = key_scale * (query_scale * (scale * LOG2_E))
+                logits = (_offset_product(query, tl.trans(key)) - INTEGER_OFFSET) * factor
             if STRETCH == 1:
                 logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
             if STRETCH == 2:
                 bias = tl.load(stand_ins.bias + (row * stand_in_tiles - count) * TILE + place + tl.arange(0, KEYS))
                 logits += bias[None, :] * LOG2_E
-            acc, row_max, row_sum, rescale, added = _absorb(logits, value, acc, row_max, row_sum, PRECISION)
+            if scales is None:
+                acc, origin, rescale, added = _absorb(logits, value, acc, origin, PRECISION)
+            else:
+                acc, origin, rescale, added, row_max = _absorb_in_int8(logits, value, value_scale, acc, origin, row_max)
+            row_sum = row_sum * rescale + added
             if STRETCH == 2:
                 skipped_sum = skipped_sum * rescale + added
 
     output = acc / tl.where(count > 0, row_sum, 1.0)[:, None]
     of_head = key_head * HEAD_DIM + channels[None, :]
     if scales is not None:
-        output = output * tl.load(scales.value + of_head) + tl.load(scales.value_mean + of_head)
+        output = output + tl.load(scales.value_mean + of_head)
     real = positions < query_tokens
     if IN_GROUPS:
         slope_rows = (tl.cdiv(key_tokens, TILE) + stand_in_tiles) * TILE + channels
@@ -177,7 +210,7 @@ def _flash_attention(
         output += first_order * (skipped_sum / row_sum * damping)[:, None]
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
     else:
-        lse = tl.where(count > 0, (row_max + tl.log2(tl.maximum(row_sum, 1e-30))) * LN_2, -float("inf"))
+        lse = tl.where(count > 0, (origin + tl.log2(tl.maximum(row_sum, 1e-30))) * LN_2, -float("inf"))
         tl.store(lse_ptr + flat_head * query_tokens + positions, lse, mask=real)
 
     if value_range is not None:
@@ -214,6 +247,5 @@ def _options(query: Tensor) -> dict[str, int]:
         return {"QUERIES": 128, "KEYS": 64}
     if query.dtype == torch.float32:
         return {"QUERIES": 32, "KEYS": 32, "num_warps": 4, "num_stages": 1}
-    if query.dtype == torch.int8:
-        return {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
-    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+    # With fewer queries than channels, Triton shares the keys out among the warps, and the softmax crosses them.
+    return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 5 if query.dtype == torch.int8 else 3}

@@ -19,8 +19,9 @@ class Scales(NamedTuple):
     key: Tensor
     """[key heads, tiles]; or with stand-ins, one for each entry of the lists."""
     value: Tensor
-    """[key heads, head_dim], as is `value_mean`."""
+    """[key heads, head_dim] for FP8, and [key heads, groups or tiles, head_dim] for INT8."""
     value_mean: Tensor
+    """[key heads, head_dim]"""
 
 
 class Operands(NamedTuple):

@@ -1,9 +1,10 @@
-"""Gathering tokens into 8 bits: INT8 queries and keys, and FP8 values.
+"""Gathering tokens into 8 bits: INT8 queries and keys, and FP8 or INT8 values.
 
 The recipe is SageAttention2's (arXiv 2411.10958). Keys and values lose a centre, which softmax ignores or gives back.
 Queries and keys are turned by a Hadamard matrix, which changes no logit and spreads a large channel over all of them.
-A query has its own scale, and a group or a tile of keys has one, so an outlier coarsens only its neighbours. Values
-have one for each channel: FP8 is a floating format, and keeps its precision 10,000 times below the largest value.
+A query has its own scale, and a group or a tile of keys has one, so an outlier coarsens only its neighbours. FP8
+values have one for each channel, since FP8 keeps its precision 10,000 times below the largest value. INT8 does not, so
+INT8 values have one for each channel of each group or tile.
 """
 
 import functools
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from sparse_dit.backends.hadamard import hadamard
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.tiles import TILE, as_fp8, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.tiles import TILE, as_int8, precision, token_offsets, vector_strides
 from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core.blocks import count_blocks
 
@@ -30,6 +31,7 @@ class Centres(NamedTuple):
     key: Tensor
     value: Tensor
     value_scale: Tensor
+    """For FP8."""
 
 
 @triton.jit
@@ -115,39 +117,46 @@ def _to_int8(
         factor = 127 / largest
         if WINDOW > 1:
             factor = tl.broadcast_to(factor[:, None], (STEP // WINDOW, WINDOW)).reshape(STEP)
-        # Adding 1.5 x 2^23 rounds to the nearest integer, and leaves that in the low bits.
-        rounded = (turned * factor[:, None] + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+        rounded = as_int8(turned * factor[:, None])
         tl.store(target_ptr + (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + channels[None, :], rounded)
 
 
 @kernel
-def _to_fp8(
+def _to_value_bytes(
     tokens_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
     index_ptr,
     index_stride: tl.int64,
     count: tl.int32,
-    centres,
+    centre_ptr,
     target_ptr,
+    scale_ptr,
     target_tiles: tl.int32,
     first_tile: tl.int32,
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
 ):
     tile, head, channels = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     places = tl.arange(0, TILE)
-    positions = tile * TILE + places
-    if INTERLEAVED:
-        positions = positions // 16 * 16 + (places & 2) * 4 + (places & 12) // 2 + (places & 1)
+    positions = tile * TILE + places // 16 * 16 + (places & 2) * 4 + (places & 12) // 2 + (places & 1)
     index = tl.load(index_ptr + head * index_stride + tl.minimum(positions, count - 1))
     tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
-    centred = tokens.to(tl.float32) - tl.load(centres.value + head * HEAD_DIM + channels)[None, :]
-    scaled = centred * (1 / tl.load(centres.value_scale + head * HEAD_DIM + channels))[None, :]
-    target_ptr += (head * target_tiles + first_tile + tile) * TILE * HEAD_DIM
+    centred = tokens.to(tl.float32) - tl.load(centre_ptr + head * HEAD_DIM + channels)[None, :]
+    target_tile = head * target_tiles + first_tile + tile
+    if target_ptr.dtype.element_ty == tl.int8:
+        WINDOWS: tl.constexpr = TILE.value // WINDOW
+        centred = centred.reshape(WINDOWS, WINDOW, HEAD_DIM)
+        # As in `_to_int8`, the scale carries a NaN.
+        largest = tl.max(tl.where(centred == centred, tl.abs(centred), float("inf")), 1)
+        scale = tl.maximum(largest / 127, 1e-30)
+        windows = target_tile * WINDOWS + tl.arange(0, WINDOWS)
+        tl.store(scale_ptr + windows[:, None] * HEAD_DIM + channels[None, :], scale)
+        rounded = as_int8(centred * (1 / scale)[:, None, :]).reshape(TILE, HEAD_DIM)
+    else:
+        rounded = (centred * (1 / tl.load(scale_ptr + head * HEAD_DIM + channels))[None, :]).to(tl.float8e4nv)
     offsets = (places // WINDOW * WINDOW * HEAD_DIM + places % WINDOW)[:, None] + channels[None, :] * WINDOW
-    tl.store(target_ptr + offsets, as_fp8(scaled))
+    tl.store(target_ptr + target_tile * TILE * HEAD_DIM + offsets, rounded)
 
 
 def find_centres(keys: Moments, values: Moments) -> Centres:
@@ -193,22 +202,31 @@ def to_int8(
     )
 
 
-def to_fp8(
-    tokens: Tensor, index: Tensor, centres: Centres, target: Tensor, interleaved: bool, first_tile: int = 0
+def empty_values(centres: Centres, tokens: int, window: int, in_fp8: bool) -> tuple[Tensor, Tensor]:
+    """A target for `to_value_bytes`, and its scales."""
+    heads, head_dim = centres.value.shape
+    dtype = torch.float8_e4m3fn if in_fp8 else torch.int8
+    target = centres.value.new_empty(heads, tokens // window * head_dim, window, dtype=dtype)
+    return target, centres.value_scale if in_fp8 else centres.value.new_empty(heads, tokens // window, head_dim)
+
+
+def to_value_bytes(
+    tokens: Tensor, index: Tensor, centres: Centres, target: Tensor, scales: Tensor, first_tile: int = 0
 ) -> None:
     """Fill `target`, [heads, windows x head_dim, window], which holds each window of values transposed.
 
-    Hopper wants each 16 tokens `interleaved`, as 0 1 8 9 2 3 10 11 and so on: see `hopper.softmax.pack`.
+    Each 16 tokens are interleaved, as 0 1 8 9 2 3 10 11 and so on. That is how a thread holds their weights after the
+    first product, so the weights go into the second without moving between threads.
     """
-    _to_fp8[count_blocks(index.shape[1], TILE.value), tokens.shape[0]](
+    _to_value_bytes[count_blocks(index.shape[1], TILE.value), tokens.shape[0]](
         *_source(tokens, index),
-        centres=centres,
+        centre_ptr=centres.value,
         target_ptr=target,
+        scale_ptr=scales,
         target_tiles=target.stride(0) // (TILE.value * tokens.shape[2]),
         first_tile=first_tile,
         HEAD_DIM=tokens.shape[2],
         WINDOW=target.shape[2],
-        INTERLEAVED=interleaved,
         num_warps=8,
     )
 

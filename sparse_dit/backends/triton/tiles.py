@@ -7,16 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 
 TILE = tl.constexpr(128)
 GROUP = tl.constexpr(GROUP_SIZE)
 GROUPS_PER_TILE = tl.constexpr(128 // GROUP_SIZE)
-FP8_HEADROOM = tl.constexpr(8.0)
-"""FP8 weights are this power of 2 too large, which puts the largest near the top of E4M3's range."""
-_INTERPRETING = tl.constexpr(interpreting())
+INTEGER_OFFSET = tl.constexpr(1.5 * 2**23)
+"""Float32 numbers within 2^22 of this are integers, and their low bits hold their distance from it."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
@@ -45,13 +43,9 @@ def finite(numbers):
 
 
 @triton.jit
-def as_fp8(numbers):
-    """Float32 numbers, rounded to E4M3."""
-    if _INTERPRETING:
-        # The interpreter's own rounding loses the carry into the exponent, and mistakes the smallest numbers.
-        numbers = tl.where(tl.abs(numbers) < 2**-6, tl.floor(numbers * 2**9 + 0.5) * 2**-9, numbers)
-        numbers = ((numbers.to(tl.int32, bitcast=True) + 0x80000) & -0x100000).to(tl.float32, bitcast=True)
-    return numbers.to(tl.float8e4nv)
+def as_int8(numbers):
+    """Float32 numbers, rounded to the nearest integer by an addition, which is faster than a conversion."""
+    return (numbers + INTEGER_OFFSET).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @kernel

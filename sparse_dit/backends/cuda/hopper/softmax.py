@@ -7,7 +7,10 @@ each query, and one for the tile's keys or for each of its two groups.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from sparse_dit.backends.triton.tiles import FP8_HEADROOM, GROUPS_PER_TILE, TILE
+from sparse_dit.backends.triton.tiles import GROUPS_PER_TILE, TILE
+
+FP8_HEADROOM = gl.constexpr(8.0)
+"""FP8 weights are this power of 2 too large, which puts the largest near the top of E4M3's range."""
 
 
 @gluon.jit

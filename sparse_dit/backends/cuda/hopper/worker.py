@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from sparse_dit.backends.cuda.hopper.loader import HALF, locate, place_of, visited
 from sparse_dit.backends.cuda.hopper.rings import acquire, release
-from sparse_dit.backends.cuda.hopper.softmax import load_group_scales, unpack
+from sparse_dit.backends.cuda.hopper.softmax import FP8_HEADROOM, load_group_scales, unpack
 from sparse_dit.backends.cuda.hopper.steps import (
     State,
     attend_first_tile,
@@ -18,7 +18,7 @@ from sparse_dit.backends.cuda.hopper.steps import (
     per_row,
     values_of,
 )
-from sparse_dit.backends.triton.tiles import FP8_HEADROOM, GROUP, GROUPS_PER_TILE, LN_2, LOG2_E, TILE
+from sparse_dit.backends.triton.tiles import GROUP, GROUPS_PER_TILE, LN_2, LOG2_E, TILE
 
 CHAINED_TILES = gl.constexpr(32)
 """FP8 products add up in about 14 bits, and drift low over a long row. So this often their sum moves to float32."""
