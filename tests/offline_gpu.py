@@ -26,6 +26,7 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
+from sparse_dit.methods.bounding import bounded_selection
 from sparse_dit.methods.selecting import make_selection
 
 
@@ -47,6 +48,7 @@ def install(arch, only=""):
             if only in self.__name__:
                 kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
                 compiled[kernel.hash] = kernel
+            return {(*grid, 1, 1)[:3]: lambda *_, stream: None}
 
         return record
 
@@ -76,6 +78,7 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
         backend.dense(tokens[None], tokens[None], tokens[None], 0.1)
     triton.knobs.runtime.jit_cache_hook = None
     stages.pooled(call)
+    bounded_selection(call, stages, order, 0.1, None)
     mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
     backend.attend(tokens[None], tokens[None], tokens[None], mask, block_shape, 0.1, causal=heads == 1)
     return late

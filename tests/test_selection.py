@@ -4,7 +4,7 @@ import torch
 from sparse_dit.core.blocks import from_bits, to_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.layout import Border
-from sparse_dit.core.selection import count_pairs, keep_best, pooled_log_mass, rank, select, shared_counts
+from sparse_dit.core.selection import count_pairs, find_gains, keep_best, pooled_log_mass, rank, select, shared_counts
 
 
 def kept(masses, keep, left=0, right=0, top_p=None):
@@ -43,7 +43,16 @@ def shared(errors, keep, queries=256, chunks=1, units=1):
     errors = torch.tensor(errors)
     budget = Budget(queries, 128 * errors.shape[2] // units, (128, 128), Border(), keep, shared=True)
     rankings = [rank(chunk, None, budget, units) for chunk in errors.chunk(chunks)]
-    return torch.cat([keep_best(*pair) for pair in zip(rankings, shared_counts(rankings, budget), strict=True)]).int()
+    return torch.cat(
+        [
+            keep_best(*pair)
+            for pair in zip(
+                rankings,
+                shared_counts(rankings, find_gains(rankings, budget), torch.tensor([budget.keep]).int()),
+                strict=True,
+            )
+        ]
+    ).int()
 
 
 @pytest.mark.parametrize("chunks", [1, 2])

@@ -11,7 +11,6 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.memory import head_slices
 from sparse_dit.core.operator import Operator
 from sparse_dit.core.packing import unpack
-from sparse_dit.core.windows import finite
 
 CPU_CHUNK_TOKENS = 1 << 14
 
@@ -40,9 +39,6 @@ class Call:
         for heads in chunks:
             parts = {name: getattr(self, name)[heads] for name in ("query", "key", "value", "output")}
             yield heads, replace(self, **parts)
-
-    def with_finite_queries(self) -> "Call":
-        return replace(self, query=finite(self.query))
 
     def attend_dense_rows(self, packed_query: Tensor, key: Tensor, value: Tensor) -> None:
         """Write the rows of the border, which see every key, in whatever order the keys are."""

@@ -54,6 +54,9 @@ class OutlierLimits(NamedTuple):
     key_variance: Tensor
     """[heads, head_dim]: the keys' variance inside the groups, averaged as the slope is. It sets the damping."""
 
+    def of_heads(self, heads: slice) -> "OutlierLimits":
+        return OutlierLimits(*(part[heads] for part in self))
+
 
 class ValueRange(NamedTuple):
     """Each channel's least and greatest value. Both are [heads, head_dim], in the values' type."""

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -41,6 +41,11 @@ def head_slices(heads: int, tokens_per_head: int, device: torch.device, most_tok
     most = max(int(min(most_tokens, _limit(device), heads * tokens_per_head)) // tokens_per_head, 1)
     step = count_blocks(heads, count_blocks(heads, most))
     return [slice(first, first + step) for first in range(0, heads, step)]
+
+
+def joined(chunks: Sequence[Tensor]) -> Tensor:
+    """Chunks of heads as one tensor. A single chunk is not copied."""
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))
 
 
 def within_memory(work: Callable[[], Result], query: Tensor, key: Tensor) -> Result:

@@ -13,6 +13,7 @@ from torch import Tensor
 from sparse_dit.core.blocks import GROUP_SIZE, block_lengths, block_means, split_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OUTLIER_KEYS, lift, logit_variance, outlier_limit, within
+from sparse_dit.core.packing import invert, take
 from sparse_dit.core.windows import Windows, chunk_rows, for_estimates
 
 LEAST_SHARE = 0.003
@@ -31,11 +32,23 @@ MeanShares = Callable[[Tensor, Tensor, Tensor, OwnKeys, float], Tensor]
 
 
 class Scores(NamedTuple):
-    """Both are float32 [heads, rows, free groups]."""
+    """All are float32."""
 
     error: Tensor
+    """[heads, rows, free groups], as is `share`."""
     share: Tensor
     """Of the row's attention. What the free groups lack of 1 goes to the pinned keys."""
+    query_squares: Tensor
+    """[heads, rows, head_dim]: each row's mean squared query."""
+
+
+def own_keys(call: Call, query: Tensor, query_index: Tensor, key_order: Tensor) -> OwnKeys:
+    """`query` holds the tokens that `query_index` lists."""
+    if call.query_layout != call.key_layout:
+        return OwnKeys(*[query.new_full(query_index.shape, -1.0, dtype=torch.float32)] * 2)
+    place = invert(key_order).float().gather(1, (query_index - call.key_layout.video_start).long())
+    products = for_estimates(take(call.key, query_index)).mul_(for_estimates(query))
+    return OwnKeys((place / GROUP_SIZE).floor(), products.sum(-1, dtype=torch.float32) * call.scale)
 
 
 def score(call: Call, query: Windows, key: Windows, value: Windows, own: OwnKeys, find_shares: MeanShares) -> Scores:
@@ -53,7 +66,7 @@ def score(call: Call, query: Windows, key: Windows, value: Windows, own: OwnKeys
     error *= share + LEAST_SHARE / lifts.shape[2]
     error *= value.variance[:, free].sum(-1)[:, None]
     windows_per_row = budget.block_shape[0] // GROUP_SIZE
-    return Scores(block_means(error, windows_per_row), block_means(share, windows_per_row))
+    return Scores(*(block_means(each, windows_per_row) for each in (error, share, query_squares)))
 
 
 def raise_own_groups(logits: Tensor, group: Tensor, least: Tensor) -> Tensor:

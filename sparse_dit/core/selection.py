@@ -9,6 +9,7 @@ from torch import Tensor
 from sparse_dit.core.blocks import block_lengths, block_means
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.compensation import OutlierLimits
+from sparse_dit.core.memory import joined
 
 
 class Selection(NamedTuple):
@@ -29,8 +30,7 @@ class Selection(NamedTuple):
     """No count is larger. None where only the device knows that."""
 
     def of_heads(self, heads: slice) -> "Selection":
-        limits = OutlierLimits(*(part[heads] for part in self.limits))
-        return self._replace(bits=self.bits[heads], counts=self.counts[heads], limits=limits)
+        return self._replace(bits=self.bits[heads], counts=self.counts[heads], limits=self.limits.of_heads(heads))
 
 
 class Ranking(NamedTuple):
@@ -42,6 +42,23 @@ class Ranking(NamedTuple):
     units_per_block: int
     most: Tensor | None
     """[heads, rows]: the count at which `top_p` stops each row."""
+
+
+class Gains(NamedTuple):
+    """The error that each block of a layer's whole rows removes, but for each row's best, which it always keeps."""
+
+    of_rows: Tensor
+    """[heads, whole rows, blocks - 1], descending."""
+    best_first: Tensor
+    """All of them in one line."""
+
+    def spare(self, keep: Tensor) -> Tensor:
+        """How many of them are bought when rows keep the int32 `keep` blocks on average."""
+        return (keep - 1) * self.of_rows.shape[:2].numel()
+
+    def threshold(self, spare: Tensor) -> Tensor:
+        """For each number that is bought, the least gain among them."""
+        return self.best_first.index_select(0, (spare - 1).clamp(min=0))
 
 
 def pooled_log_mass(mean_query: Tensor, key: Tensor, key_size: int, scale: float) -> Tensor:
@@ -76,27 +93,34 @@ def even_counts(ranking: Ranking, budget: Budget) -> Tensor:
     return _capped(ranking.scores.new_full(ranking.scores.shape[:2], budget.keep), ranking)
 
 
-def shared_counts(rankings: Sequence[Ranking], budget: Budget) -> list[Tensor]:
-    """For each chunk of a layer's heads, its rows' counts when the layer's blocks go where they remove most error.
-
-    The total is that of `even_counts`, and is known without asking the device. Every row keeps its best block.
-    """
+def find_gains(rankings: Sequence[Ranking], budget: Budget) -> Gains | None:
+    """From the chunks of a layer's heads. None if every row is to keep the same number of blocks."""
     # A ragged row's blocks would cost less than the others', so it keeps the average and takes no part.
     whole_rows = (budget.free_queries.stop - budget.free_queries.start) // budget.block_shape[0]
-    if not budget.shared or budget.keep <= 1 or whole_rows == 0:
-        return [even_counts(ranking, budget) for ranking in rankings]
+    if not budget.shared or len(budget.free_columns) <= 1 or whole_rows == 0:
+        return None
     per_block = rankings[0].units_per_block
-    gains = torch.cat(
+    gains = joined(
         [each.descending[:, :whole_rows, per_block:].unflatten(-1, (-1, per_block)).sum(-1) for each in rankings]
     )
-    spare = (budget.keep - 1) * gains.shape[:2].numel()
-    threshold = gains.flatten().sort(descending=True).values[spare - 1]
-    above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in (gains > threshold, gains == threshold))
-    tied_before = tied.cumsum(0, dtype=torch.int32) - tied
-    counts = 1 + above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
-    ragged = gains.new_full((len(gains), len(budget.free_rows) - whole_rows), budget.keep)
-    chunks = torch.cat([counts.float().view(gains.shape[:2]), ragged], 1).split([len(each.scores) for each in rankings])
-    return [_capped(chunk, ranking) for chunk, ranking in zip(chunks, rankings, strict=True)]
+    return Gains(gains, gains.flatten().sort(descending=True).values)
+
+
+def shared_counts(rankings: Sequence[Ranking], gains: Gains | None, keep: Tensor) -> list[Tensor]:
+    """For each chunk of a layer's heads, its rows' counts when the layer's blocks go where they remove most error.
+
+    `keep`, int32 [1], is their mean, so the total is that of `even_counts`. Every row keeps its best block.
+    """
+    heads = [len(each.scores) for each in rankings]
+    counts = keep.float().repeat(sum(heads), rankings[0].scores.shape[1])
+    if gains is not None:
+        threshold = gains.threshold(spare := gains.spare(keep))
+        tests = gains.of_rows > threshold, gains.of_rows == threshold
+        above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in tests)
+        tied_before = tied.cumsum(0, dtype=torch.int32) - tied
+        bought = above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
+        counts[:, : gains.of_rows.shape[1]] = bought.view(gains.of_rows.shape[:2]) + 1
+    return [_capped(chunk, ranking) for chunk, ranking in zip(counts.split(heads), rankings, strict=True)]
 
 
 def _capped(counts: Tensor, ranking: Ranking) -> Tensor:

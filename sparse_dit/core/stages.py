@@ -7,10 +7,11 @@ from sparse_dit.core import compensation, scoring, windows
 from sparse_dit.core.blocks import GROUP_SIZE, block_means, count_blocks, from_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import Groups, StandIns, ValueRange
+from sparse_dit.core.compensation import Groups, OutlierLimits, StandIns, ValueRange
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
+from sparse_dit.core.sampled_rows import Ladder, ladder_errors
 from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, select, with_pins
 
 
@@ -42,8 +43,19 @@ class Stages:
     def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> windows.Windows:
         return windows.gather_windows(tokens, index, window_size)
 
+    def score(
+        self, call: Call, query_index: Tensor, key_order: Tensor, key: windows.Windows, value: windows.Windows
+    ) -> scoring.Scores:
+        """Of the rows whose tokens `query_index` lists. `key` and `value` are in `key_order`, in groups."""
+        query = self.gather_windows(windows.finite(call.query), query_index, GROUP_SIZE)
+        own = scoring.own_keys(call, query.tokens, query_index, key_order)
+        return scoring.score(call, query, key, value, own, self.mean_shares)
+
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
         return scoring.mean_shares(query, mean_key, lift, own, scale)
+
+    def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
+        return ladder_errors(call, self.gather_windows, key_order, limits, ladder)
 
     def attend(self, call: Call, order: Order, selection: Selection) -> None:
         """Fill `call.output` by the `clustered` method. The stages below are its parts."""

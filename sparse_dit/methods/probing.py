@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch
+from sparse_dit.core.blocks import GROUP_SIZE, stretch
 from sparse_dit.core.call import Call
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
@@ -18,7 +18,7 @@ from sparse_dit.core.packing import invert, pack
 from sparse_dit.core.scoring import without_outliers
 from sparse_dit.core.selection import even_counts, keep_best
 from sparse_dit.core.stages import Stages
-from sparse_dit.core.windows import for_estimates
+from sparse_dit.core.windows import finite, for_estimates
 from sparse_dit.methods.selecting import rank_rows
 
 PROBES = 64
@@ -27,10 +27,9 @@ PROBES = 64
 def best_order(call: Call, stages: Stages, candidates: list[Order]) -> tuple[Order, Tensor]:
     """For each head, the candidate of least error; and the bool [heads] that took the first one."""
     # The candidates go through together, as so many more heads.
-    chunks = call.head_chunks(stages.chunk_tokens // 2)
     errors = [
-        _errors(part.with_finite_queries(), stages, [order.of_heads(heads) for order in candidates])
-        for heads, part in chunks
+        _errors(part, stages, [order.of_heads(heads) for order in candidates])
+        for heads, part in call.head_chunks(stages.chunk_tokens // 2)
     ]
     choice = torch.cat(errors, dim=1).nan_to_num(torch.inf).argmin(0)
     best = candidates[0]
@@ -48,7 +47,7 @@ def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
     """[candidates, heads]: the sum of the probes' errors. Squared, one unlucky probe would decide."""
     free, layout = call.budget.free_queries, call.query_layout
     positions = _probes(PROBES, free.start, free.stop, call.query.device)
-    query = call.query.index_select(1, positions + layout.video_start)
+    query = finite(call.query.index_select(1, positions + layout.video_start))
     key, value = pack(call.key, call.key_layout), pack(call.value, call.key_layout)
     dense = call.backend.native().dense(query[None], key[None], value[None], call.scale)[0].float()
     together = Order(*(torch.cat(side) for side in zip(*candidates, strict=True)))
@@ -59,14 +58,13 @@ def _errors(call: Call, stages: Stages, candidates: list[Order]) -> Tensor:
 def _attend_probes(call: Call, stages: Stages, query: Tensor, order: Order, positions: Tensor) -> Tensor:
     """Each probe's output under the order, were its row to keep the average number of blocks. The slope is left out."""
     budget, scale = call.budget, call.scale
-    ranking, _, rows, key, value = rank_rows(call, stages, _rows_around(call, order, positions), order.key)
+    ranking, scores, key, value = rank_rows(call, stages, _rows_around(call, order, positions), order.key)
     kept = stretch(keep_best(ranking, even_counts(ranking, budget)), budget.unit // GROUP_SIZE)
 
     keys, values = for_estimates(key.tokens), for_estimates(value.tokens)
     mean_key, mean_value = (each.mean[:, budget.free_groups].to(keys.dtype) for each in (key, value))
-    query_squares = block_means(rows.variance + rows.mean.square(), budget.block_shape[0] // GROUP_SIZE)
     key_variance = without_outliers(key.variance[:, budget.free_groups])
-    lifts = compensation.lift(compensation.logit_variance(query_squares, key_variance, scale, keys.dtype))
+    lifts = compensation.lift(compensation.logit_variance(scores.query_squares, key_variance, scale, keys.dtype))
     bias = torch.where(kept, compensation.ABSENT, lifts + math.log(GROUP_SIZE))
 
     query = query.to(keys.dtype) * scale

@@ -5,16 +5,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, block_means, stretch, to_bits
+from sparse_dit.core.blocks import GROUP_SIZE, stretch, to_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import find_outlier_limits
+from sparse_dit.core.compensation import OutlierLimits, find_outlier_limits
+from sparse_dit.core.memory import joined
 from sparse_dit.core.ordering.order import Order
-from sparse_dit.core.packing import invert, source_index, take
-from sparse_dit.core.scoring import OwnKeys, score
-from sparse_dit.core.selection import Ranking, Selection, count_free_pairs, keep_best, rank, shared_counts
+from sparse_dit.core.packing import source_index
+from sparse_dit.core.scoring import Scores
+from sparse_dit.core.selection import (
+    Gains,
+    Ranking,
+    Selection,
+    count_free_pairs,
+    find_gains,
+    keep_best,
+    rank,
+    shared_counts,
+)
 from sparse_dit.core.stages import Stages
-from sparse_dit.core.windows import Windows, for_estimates
+from sparse_dit.core.windows import Windows
 
 
 class ScoredHeads(NamedTuple):
@@ -22,7 +32,8 @@ class ScoredHeads(NamedTuple):
 
     rankings: list[Ranking]
     shares: list[Tensor]
-    """As in `RankedRows`."""
+    """As in `Scores`."""
+    gains: Gains | None
     key_variance: Tensor
     """[heads, free groups, head_dim]"""
     value_squares: Tensor
@@ -31,9 +42,22 @@ class ScoredHeads(NamedTuple):
     """[heads, rows, head_dim]: each row's mean squared query."""
 
 
+class Kept(NamedTuple):
+    """The parts of a `Selection` that the device makes."""
+
+    bits: Tensor
+    counts: Tensor
+    limits: OutlierLimits
+
+    def selection(self, budget: Budget) -> Selection:
+        """`budget` has the `keep` that they were made for."""
+        return Selection(*self, count_free_pairs(self.counts, budget), None if budget.shared else budget.keep)
+
+
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     """Heads are scored a chunk at a time, but the budget is shared out over all of them at once."""
-    return select_best(score_heads(call, stages, order), call.budget)
+    keep = order.key.new_full((1,), call.budget.keep)
+    return select_best(score_heads(call, stages, order), call.budget, keep).selection(call.budget)
 
 
 def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
@@ -41,32 +65,29 @@ def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
     rankings, shares, sizes = [], [], []
     for heads, part in call.head_chunks(stages.chunk_tokens):
         query_index = source_index(order.query[heads], call.query_layout)[:, budget.free_queries]
-        ranking, share, query, key, value = rank_rows(part.with_finite_queries(), stages, query_index, order.key[heads])
+        ranking, scores, key, value = rank_rows(part, stages, query_index, order.key[heads])
         rankings.append(ranking)
-        shares.append(share)
-        value_squares = (value.variance + value.mean.square())[:, free].sum(-1)
-        query_squares = block_means(query.variance + query.mean.square(), budget.block_shape[0] // GROUP_SIZE)
-        sizes.append((key.variance[:, free], value_squares, query_squares))
-    return ScoredHeads(rankings, shares, *map(torch.cat, zip(*sizes, strict=True)))
+        shares.append(scores.share)
+        value_squares = torch.addcmul(value.variance, value.mean, value.mean)[:, free].sum(-1)
+        sizes.append((key.variance[:, free], value_squares, scores.query_squares))
+    return ScoredHeads(rankings, shares, find_gains(rankings, budget), *map(joined, zip(*sizes, strict=True)))
 
 
-def select_best(scored: ScoredHeads, budget: Budget) -> Selection:
-    counts, bits, skipped_shares = shared_counts(scored.rankings, budget), [], []
+def select_best(scored: ScoredHeads, budget: Budget, keep: Tensor) -> Kept:
+    """`keep`, int32 [1], takes the place of the budget's, so that the device may choose it."""
+    counts, bits, skipped_shares = shared_counts(scored.rankings, scored.gains, keep), [], []
     for ranking, share, chunk_counts in zip(scored.rankings, scored.shares, counts, strict=True):
         kept = stretch(keep_best(ranking, chunk_counts), budget.unit // GROUP_SIZE)
         bits.append(to_bits(kept))
         skipped_shares.append(torch.where(kept, 0.0, share).sum(1))
-    limits = find_outlier_limits(torch.cat(skipped_shares), scored.key_variance, scored.value_squares)
-    most, every_count = None if budget.shared else budget.keep, torch.cat(counts)
-    return Selection(torch.cat(bits), every_count, limits, count_free_pairs(every_count, budget), most)
+    limits = find_outlier_limits(joined(skipped_shares), scored.key_variance, scored.value_squares)
+    return Kept(joined(bits), joined(counts), limits)
 
 
 class RankedRows(NamedTuple):
     ranking: Ranking
     """Of the units, by the error of skipping them."""
-    share: Tensor
-    """Each free group's share of each row's attention."""
-    query: Windows
+    scores: Scores
     key: Windows
     value: Windows
 
@@ -74,22 +95,11 @@ class RankedRows(NamedTuple):
 def rank_rows(call: Call, stages: Stages, query_index: Tensor, key_order: Tensor) -> RankedRows:
     """For the rows whose tokens `query_index` lists."""
     budget, key_index = call.budget, source_index(key_order, call.key_layout)
-    query = stages.gather_windows(call.query, query_index, GROUP_SIZE)
     key, value = (stages.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
-    own = _own_keys(call, query.tokens, query_index, key_order)
-    error, share = score(call, query, key, value, own, stages.mean_shares)
-    groups_per_unit = budget.unit // GROUP_SIZE
-    unit_share = None if budget.top_p is None else _sums(share, groups_per_unit)
-    ranking = rank(_sums(error, groups_per_unit), unit_share, budget, budget.block_shape[1] // budget.unit)
-    return RankedRows(ranking, share, query, key, value)
-
-
-def _own_keys(call: Call, query: Tensor, query_index: Tensor, key_order: Tensor) -> OwnKeys:
-    if call.query_layout != call.key_layout:
-        return OwnKeys(*[query.new_full(query_index.shape, -1.0, dtype=torch.float32)] * 2)
-    place = invert(key_order).float().gather(1, (query_index - call.key_layout.video_start).long())
-    products = for_estimates(take(call.key, query_index)).mul_(for_estimates(query))
-    return OwnKeys((place / GROUP_SIZE).floor(), products.sum(-1, dtype=torch.float32) * call.scale)
+    scores, groups_per_unit = stages.score(call, query_index, key_order, key, value), budget.unit // GROUP_SIZE
+    unit_share = None if budget.top_p is None else _sums(scores.share, groups_per_unit)
+    ranking = rank(_sums(scores.error, groups_per_unit), unit_share, budget, budget.block_shape[1] // budget.unit)
+    return RankedRows(ranking, scores, key, value)
 
 
 def _sums(groups: Tensor, count: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparse_dit.core.host_copy import HostCopy
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.selection import Selection
 
@@ -18,7 +19,7 @@ class Estimate(NamedTuple):
     """That of 8 bits."""
     growth: float
     """How many times over the error was allowed to grow while the selection is held."""
-    measured: Tensor | None = None
+    measured: HostCopy | None = None
     """Float32 [2]: the norms of the error and of the exact output, when the selection was oldest."""
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core.backend import Backend
+from sparse_dit.core.host_copy import HostCopy
 from sparse_dit.runtime.error import Series
 
 
@@ -20,9 +21,8 @@ class Kind(NamedTuple):
 
 class _Check(NamedTuple):
     backend: Backend
-    gaps: Tensor
-    """As `checking.check_clustered` gives them, on their way to the host."""
-    copied: torch.Event | None
+    gaps: HostCopy
+    """As `checking.check_clustered` gives them."""
 
 
 class KernelChecks:
@@ -36,21 +36,14 @@ class KernelChecks:
         return kind not in self._passed and kind not in self._checks
 
     def add(self, kind: Kind, backend: Backend, gaps: Tensor) -> None:
-        copied = None
-        if gaps.device.type in ("cuda", "npu"):
-            module, device = torch.get_device_module(gaps.device), gaps.device
-            gaps, copied = gaps.to("cpu", non_blocking=True), module.Event()
-            copied.record(module.current_stream(device))
-        self._checks[kind] = _Check(backend, gaps, copied)
+        self._checks[kind] = _Check(backend, HostCopy(gaps))
 
     def fault(self, wait: bool) -> str | None:
         """The text of a warning if any layer failed. Without `wait`, a check still on the device is passed over."""
         failed: list[tuple[float, int, Backend]] = []
-        for kind, (backend, gaps, copied) in self._checks.items():
-            if copied is not None and wait:
-                copied.synchronize()
-            if copied is None or copied.query():
-                too_wide = [gap for gap, rounding in gaps.tolist() if gap > rounding]
+        for kind, (backend, gaps) in self._checks.items():
+            if wait or gaps.has_arrived:
+                too_wide = [gap for gap, rounding in gaps.read().tolist() if gap > rounding]
                 failed += [(gap, kind.series.layer, backend) for gap in too_wide]
                 if not too_wide:
                     self._passed.add(kind)

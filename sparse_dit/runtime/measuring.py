@@ -7,6 +7,7 @@ from torch import Tensor
 from sparse_dit.core.backend import Backend
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
+from sparse_dit.core.host_copy import HostCopy
 from sparse_dit.core.inputs import no_autocast
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.methods import checking
@@ -33,7 +34,7 @@ def measure_sparse(run: Run, series: Series, call: SparseCall, output: Tensor, s
         norms = error_norms(call[:3], output, call.layouts, call.scale, backend.native(), run.index)
         for slot, own in zip(slots or (), norms, strict=False):
             if learns and slot.awaits_measurement and slot.estimate is not None:
-                slot.estimate = slot.estimate._replace(measured=own)
+                slot.estimate = slot.estimate._replace(measured=HostCopy(own))
         if is_wanted:
             probe.add(series, run.index, norms)
         if is_wanted and run.checks.wants(kind := _kind(series, output)):

@@ -9,6 +9,7 @@ from ascend.test_operations import Audit
 from scenes import clumped, error_of, hard_head
 
 from sparse_dit import SparseAttention, backends
+from sparse_dit.core.host_copy import HostCopy
 from sparse_dit.methods import bounding
 
 GRID = (6, 16, 16)
@@ -105,13 +106,13 @@ def test_max_error_is_refused_on_an_operator_that_has_only_pooled(card):
 @pytest.mark.parametrize("settings", [{}, {"method": "pooled"}, {"max_error": 0.1, "top_p": 0.9}], ids=str)
 def test_measuring_and_checking_use_nothing_that_is_ruled_out(card, monkeypatch, settings):
     """On meta tensors any reading of the device raises. `max_error` is granted its one read for each renewal."""
-    reads, search = [], bounding._squared_errors
+    reads = []
 
-    def searched(*arguments):
-        reads.append(search(*arguments))
-        return torch.ones(reads[-1].shape).cumsum(0).pow(9)
+    def choice(*tensors):
+        reads.append(tensors)
+        return HostCopy(*(torch.zeros(each.shape, dtype=each.dtype) for each in tensors))
 
-    monkeypatch.setattr(bounding, "_squared_errors", searched)
+    monkeypatch.setattr(bounding, "HostCopy", choice)
     query, key = (torch.empty(1, heads, 6440, 128, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
     attention = SparseAttention(backend="npu", **EVERY_CALL | settings)
     with Audit() as seen:

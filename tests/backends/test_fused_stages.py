@@ -17,8 +17,9 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index, take
+from sparse_dit.core.sampled_rows import Ladder
 from sparse_dit.core.stages import Stages
-from sparse_dit.methods.selecting import rank_rows
+from sparse_dit.methods.selecting import make_selection, rank_rows
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
@@ -103,6 +104,7 @@ def test_bf16_is_right_however_far_the_first_logits_lie_below_their_bound(bound_
 @pytest.mark.parametrize("case", ["text and padding", "dense rows", "large blocks"])
 def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(case):
     from sparse_dit.backends.triton.lists import list_groups
+    from sparse_dit.backends.triton.queries import gather_queries
     from sparse_dit.backends.triton.windows import gather_windows
 
     (layout, settings), slot = CASES[case], Slot()
@@ -111,11 +113,12 @@ def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(
     selection, config = slot.selection, SparseConfig(**settings)
     budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
     row_size, groups = budget.block_shape[0], math.ceil(budget.key_tokens / 128) * 2
-    norms, longest = [], []
-    for tokens, order, size, windows in zip(inputs, slot.order, (row_size, 64), (budget.rows, groups), strict=False):
-        index, mean = source_index(order, layout), tokens.new_empty(2, windows, 64)
-        norms.append(take(tokens[0], index).norm(dim=-1))
-        longest.append(gather_windows(tokens[0], index, size, None, mean, find_longest=True).longest)
+    query, key = inputs[0][0], inputs[1][0]
+    query_index, key_index = (source_index(order, layout) for order in slot.order)
+    norms = take(query, query_index).norm(dim=-1), take(key, key_index).norm(dim=-1)
+    keys = gather_windows(key, key_index, 64, None, key.new_empty(2, groups, 64), find_longest=True)
+    longest = query.new_empty(2, budget.rows), keys.longest
+    gather_queries(query, query_index, row_size, squares=query.new_empty(2, budget.rows, 64), longest=longest[0])
     listed = list_groups(selection.bits, selection.counts, budget, groups + 4, None, *longest)
     for head, tile in itertools.product(*map(range, listed.bounds.shape)):
         kept = listed.lists.entries[head, tile, : 2 * listed.lists.counts[head, tile]].tolist()
@@ -152,8 +155,37 @@ def test_scores_are_the_plain_ones(case, dtype, head_dim):
     exact = replace(call, query=query.float(), key=key.float(), value=value.float())
     plain, fused = rank_rows(exact, Stages(), index, order), rank_rows(call, backend.stages(query), index, order)
     tolerance = 1e-3 if dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(fused.share, plain.share, atol=1e-6, rtol=tolerance)
+    torch.testing.assert_close(fused.scores, plain.scores, atol=1e-6, rtol=tolerance)
     torch.testing.assert_close(fused.ranking.scores, plain.ranking.scores, atol=1e-6, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_dim"),
+    [
+        ("text and padding", torch.float32, 64),
+        ("large blocks", torch.float16, 128),
+        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
+        pytest.param("no grid", torch.bfloat16, 64, marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
+    (layout, settings), backend, generator = CASES[case], backends.load("triton"), torch.Generator().manual_seed(0)
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
+    config, probes = SparseConfig(**settings), 100 if DEVICE == "cuda" else 5
+    budget = make_budget(
+        layout, layout.packed_tokens, config, config.block_shape or (128, 128), None if config.block_shape else 64
+    )
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    order = torch.rand(2, layout.video_tokens, generator=generator).argsort().int().to(DEVICE)
+    limits = make_selection(exact, Stages(), Order(order, order)).limits
+    scores = torch.rand(2, probes, (budget.free_keys.stop - budget.free_keys.start) // budget.unit, generator=generator)
+    least, rows = torch.tensor([torch.inf, 0.7, 0.3]).repeat(2, probes, 1), query[:, -probes - 20 : -20].contiguous()
+    ladder = Ladder(rows, rows.float().square(), *on_device((scores, least)))
+    plain = Stages().ladder_errors(exact, order, limits, ladder._replace(query=rows.float()))
+    fused = backend.stages(query).ladder_errors(call, order, limits, ladder)
+    torch.testing.assert_close(fused, plain, atol=0, rtol=1e-3 if dtype == torch.float32 else 2e-2)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.flash import flash_attention
 from sparse_dit.backends.triton.device import capability, interpreting
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import TILE, TileLists, vector_strides, vectorised
 from sparse_dit.core.compensation import ValueRange
 
@@ -81,7 +82,7 @@ def attend_tiles(
     With stand-ins, query i's result goes to the token `targets[head, i]`, and the log-sum-exp is left empty.
     """
     batch, heads = operands.query.shape[:2]
-    lse = output.new_empty((0,) if stand_ins else (batch, heads, operands.query_tokens), dtype=torch.float32)
+    lse = scratch(output, batch, heads, 0 if stand_ins else operands.query_tokens, dtype=torch.float32)
     batch_stride, head_stride, token_stride = vector_strides(output)
     attend = flash_attention
     if suits_hopper(output):

@@ -16,15 +16,15 @@ from sparse_dit.backends.reference import ReferenceBackend
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import recording
 from sparse_dit.backends.triton.ordering import cluster_orders
-from sparse_dit.backends.triton.scoring import mean_shares
+from sparse_dit.backends.triton.scoring import score
 from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.core.ordering.clusters import Side
-from sparse_dit.core.scoring import OwnKeys
 from sparse_dit.core.selection import Selection
+from sparse_dit.core.windows import Windows
 
 logger = logging.getLogger("sparse_dit")
 
@@ -67,6 +67,6 @@ def _smallest_call(tokens: torch.Tensor, eight_bit: bool) -> None:
     clustered.attend(call, index, index, selection, eight_bit)
     cluster_orders(Side(tokens, 128, 128), Side(tokens, 128, 64))
     gather_windows(tokens, index, 64, tokens, floats)
-    mean_shares(tokens, floats, floats, OwnKeys(floats, floats), 1.0)
+    score(call, index, index, *[Windows(tokens, floats, floats)] * 2)
     if eight_bit:
         attend_masked(tokens[None], tokens[None], tokens[None], None, (128, 128), 1.0, False, False, eight_bit)

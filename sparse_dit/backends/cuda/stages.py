@@ -9,14 +9,17 @@ from sparse_dit.backends.cuda import clustered, launch
 from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.precompile import precompile
 from sparse_dit.backends.devices import on_device
-from sparse_dit.backends.triton import ordering, scoring, selection, windows
+from sparse_dit.backends.triton import ordering, sampled_rows, scoring, selection, windows
 from sparse_dit.backends.triton.quantise import in_order
+from sparse_dit.backends.triton.tiles import aligned
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
-from sparse_dit.core.scoring import OwnKeys
+from sparse_dit.core.sampled_rows import Ladder
+from sparse_dit.core.scoring import Scores
 from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows
@@ -63,9 +66,15 @@ class FusedStages(Stages):
             variance = windows.gather_windows(tokens, index, window_size, ordered, mean).variance
         return Windows(ordered, mean, variance)
 
-    def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: OwnKeys, scale: float) -> Tensor:
-        with on_device(query):
-            return scoring.mean_shares(query, mean_key, lift, own, scale)
+    def score(self, call: Call, query_index: Tensor, key_order: Tensor, key: Windows, value: Windows) -> Scores:
+        with on_device(call.key):
+            return scoring.score(_computable(call), query_index, key_order, key, value)
+
+    def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
+        ladder = Ladder(launch.computable(ladder.query), *map(aligned, ladder[1:]))
+        index, limits = source_index(key_order, call.key_layout), OutlierLimits(*map(aligned, limits))
+        with on_device(call.key):
+            return sampled_rows.ladder_errors(_computable(call), index, limits, ladder)
 
     def attend(self, call: Call, order: Order, selection: Selection) -> None:
         indices = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
@@ -75,3 +84,7 @@ class FusedStages(Stages):
             clustered.attend(computed, *indices, selection, self.eight_bit)
         if computed.output is not call.output:
             call.output.copy_(computed.output)
+
+
+def _computable(call: Call) -> Call:
+    return replace(call, **{name: launch.computable(getattr(call, name)) for name in ("query", "key", "value")})

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.queries import SATURATION
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import GROUP, TILE, precision, token_offsets, vector_strides
-from sparse_dit.backends.triton.windows import SATURATION, Moments
+from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core import compensation as plain
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
@@ -26,6 +28,13 @@ class FreeGroups(NamedTuple):
     first: int
     """Where in the moments the free groups start."""
     limits: plain.OutlierLimits
+
+
+@triton.jit
+def lift(variance):
+    """As `core.compensation.lift`."""
+    bounded = tl.minimum(variance, SATURATION)
+    return tl.sqrt(variance * bounded) - bounded / 2
 
 
 @triton.jit
@@ -78,8 +87,26 @@ def _sum_slopes(
 
 
 @kernel
+def _add_slopes(
+    parts_ptr, count: tl.int32, target_ptr, target_stride: tl.int64, HEAD_DIM: tl.constexpr, PARTS: tl.constexpr
+):
+    """One row of the slope, stored as a column."""
+    row, head, part, channels = (
+        tl.program_id(0),
+        tl.program_id(1).to(tl.int64),
+        tl.arange(0, PARTS),
+        tl.arange(0, HEAD_DIM),
+    )
+    offsets = ((head * count + part) * HEAD_DIM + row)[:, None] * HEAD_DIM + channels[None, :]
+    slope = tl.sum(tl.load(parts_ptr + offsets, (part < count)[:, None], 0.0), 0)
+    if target_ptr.dtype.element_ty == tl.float16:
+        slope = tl.where(slope > 65504.0, 65504.0, tl.where(slope < -65504.0, -65504.0, slope))
+    tl.store(target_ptr + head * target_stride + channels * HEAD_DIM + row, slope.to(target_ptr.dtype.element_ty))
+
+
+@kernel
 def _find_bias(
-    queries,
+    squares_ptr,
     rows: tl.int32,
     tiles_per_row: tl.int32,
     tiles: tl.int32,
@@ -103,28 +130,27 @@ def _find_bias(
     head, channels = tl.program_id(2).to(tl.int64), tl.arange(0, HEAD_DIM)
     row = tl.minimum(tile, tiles - 1) // tiles_per_row
     offsets = (head * rows + row)[:, None] * HEAD_DIM + channels[None, :]
-    mean = tl.load(queries.mean + offsets).to(tl.float32)
-    query_squares = (tl.load(queries.variance + offsets) + mean * mean) * (scale * scale)
+    query_squares = tl.load(squares_ptr + offsets) * (scale * scale)
     place = head * moments_per_head + first_group + tl.minimum(group, groups - 1)
     key_factor, value_factor = _factors(keys, values, limits, head, place)
     key_variance = tl.load(keys.variance + place[:, None] * HEAD_DIM + channels[None, :])
     variance = tl.dot(query_squares, tl.trans(key_variance), input_precision=PRECISION) * key_factor[None, :]
-    bounded = tl.minimum(variance, SATURATION)
-
-    row -= first_free_row
-    is_free = ((row >= 0) & (row < free_rows))[:, None] & (group < groups)[None, :]
-    byte = tl.load(bits_ptr + ((head * free_rows + row) * row_bytes)[:, None] + (group >> 3)[None, :], is_free, 255)
-    kept = byte.to(tl.int32) >> (group & 7)[None, :] & 1
-    bias = tl.sqrt(variance * bounded) - bounded / 2 + tl.log(tl.sqrt(value_factor) * GROUP)[None, :]
+    bias = lift(variance) + tl.log(tl.sqrt(value_factor) * GROUP)[None, :]
+    if bits_ptr is not None:
+        row -= first_free_row
+        is_free = ((row >= 0) & (row < free_rows))[:, None] & (group < groups)[None, :]
+        bits_ptr += ((head * free_rows + row) * row_bytes)[:, None]
+        kept = tl.load(bits_ptr + (group >> 3)[None, :], is_free, 255).to(tl.int32) >> (group & 7)[None, :] & 1
+        bias = tl.where(kept == 0, bias, ABSENT)
     targets = (head * tiles + tile)[:, None] * (tl.num_programs(1) * SIDE) + group[None, :]
-    tl.store(bias_ptr + targets, tl.where(kept == 0, bias, ABSENT), mask=(tile < tiles)[:, None])
+    tl.store(bias_ptr + targets, bias, mask=(tile < tiles)[:, None])
 
 
 def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor) -> None:
     """Write the slope, transposed, to `target`. The keys and values are read from the call, by their index."""
     (heads, _, head_dim), free_index = call.key.shape, key_index[:, call.budget.free_keys]
     count = min(SLOPE_PARTS, groups.limits.weight.shape[1])
-    parts = call.key.new_empty(heads, count, head_dim, head_dim, dtype=torch.float32)
+    parts = scratch(call.key, heads, count, head_dim, head_dim, dtype=torch.float32)
     is_wide = call.key.dtype == torch.float32
     _sum_slopes[count, heads](
         call.key,
@@ -144,25 +170,27 @@ def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor
         num_warps=8 if is_wide else 4,
         num_stages=1 if is_wide else 3,
     )
-    slope = parts.sum(1).mT
-    target.copy_(slope.clamp_(-65504, 65504) if target.dtype == torch.float16 else slope)
-
-
-def find_bias(call: Call, queries: Moments, groups: FreeGroups, bits: Tensor) -> Tensor:
-    """Float32 [heads, tiles of queries, groups], for pinned rows too, the groups padded to whole tiles."""
-    (heads, rows, head_dim), budget, side = queries.mean.shape, call.budget, 32
-    tiles = count_blocks(budget.query_tokens, TILE.value)
-    bias = queries.variance.new_empty(
-        heads, tiles, count_blocks(groups.limits.weight.shape[1], TILE.value) * TILE.value
+    _add_slopes[head_dim, heads](
+        parts, count, target, target.stride(0), HEAD_DIM=head_dim, PARTS=triton.next_power_of_2(SLOPE_PARTS)
     )
+
+
+def find_bias(call: Call, query_squares: Tensor, groups: FreeGroups, bits: Tensor | None) -> Tensor:
+    """Float32 [heads, tiles of queries, groups], for pinned rows too, the groups padded to whole tiles.
+
+    Without a selection's `bits` there is a line for each row of `query_squares`, in which no group is absent.
+    """
+    (heads, rows, head_dim), budget, side = query_squares.shape, call.budget, 32
+    tiles = rows if bits is None else count_blocks(budget.query_tokens, TILE.value)
+    bias = scratch(query_squares, heads, tiles, count_blocks(groups.limits.weight.shape[1], TILE.value) * TILE.value)
     _find_bias[count_blocks(tiles, side), bias.shape[2] // side, heads](
-        queries=queries,
+        squares_ptr=query_squares,
         rows=rows,
-        tiles_per_row=budget.block_shape[0] // TILE.value,
+        tiles_per_row=1 if bits is None else budget.block_shape[0] // TILE.value,
         tiles=tiles,
         **_group_arguments(groups),
         bits_ptr=bits,
-        row_bytes=bits.shape[2],
+        row_bytes=0 if bits is None else bits.shape[2],
         first_free_row=budget.free_rows.start,
         free_rows=len(budget.free_rows),
         bias_ptr=bias,

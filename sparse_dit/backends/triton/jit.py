@@ -1,4 +1,4 @@
-"""How a function becomes a kernel: compiled once for all lengths, with launches that can be recorded, not run."""
+"""How a function becomes a kernel: compiled once for all lengths, with launches that can be intercepted."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
@@ -10,40 +10,25 @@ import triton
 import triton.language as tl
 
 Compilations = dict[Hashable, Callable[[], None]]
+Launcher = Callable[..., object]
+"""Called as `Kernel.launch` is, with the kernel first."""
 
-_recorded: ContextVar[Compilations | None] = ContextVar("recorded", default=None)
+_interceptor: ContextVar[Launcher | None] = ContextVar("interceptor", default=None)
 
 
 class Kernel:
     """Launched as Triton's are: `kernel[grid](*arguments, **named)`."""
 
     def __init__(self, jitted: triton.JITFunction) -> None:
-        self._jitted = jitted
+        self.jitted = jitted
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., object]:
-        recorded = _recorded.get()
-        launch = (
-            functools.partial(self._launch, grid) if recorded is None else functools.partial(self._record, recorded)
-        )
         # From Triton 3.10 on, a multiply and an add are fused only if the launch asks for that.
-        return functools.partial(launch, enable_fp_fusion=True)
+        return functools.partial(_interceptor.get() or Kernel.launch, self, grid, enable_fp_fusion=True)
 
-    def _launch(self, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
-        self._jitted[grid](*arguments, **named)
-        # Triton would check at every launch that the globals which the kernel reads are unchanged. Ours are constants,
-        # and that check is a twentieth of a call's time on the host. Its cache key has them by now.
-        self._jitted.used_global_vals = {}
-
-    def _record(self, recorded: Compilations, *arguments: Any, **named: Any) -> None:
-        def compile_kernel() -> None:
-            compiled = self._jitted.warmup(*arguments, grid=(1,), **named)
-            # This builds the launcher into Triton's cache, and the first launch loads it from there. Launchers are
-            # modules of one name, so one that is loaded while other threads load theirs may be the wrong one.
-            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
-
-        constants = [named.get(parameter.name) for parameter in self._jitted.params if parameter.is_constexpr]
-        kinds: list[Any] = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
-        recorded[(self, *constants, *kinds)] = compile_kernel
+    def launch(self, grid: tuple[int, ...], *arguments: Any, **named: Any) -> Any:
+        """Returns the compiled kernel that Triton chose for these arguments."""
+        return self.jitted[grid](*arguments, **named)
 
 
 def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit) -> Kernel:
@@ -56,11 +41,34 @@ def kernel(function: object, jit: Callable[..., triton.JITFunction] = triton.jit
 
 
 @contextmanager
+def intercepting(launcher: Launcher) -> Iterator[None]:
+    """Within it, this thread's launches go to `launcher`."""
+    token = _interceptor.set(launcher)
+    try:
+        yield
+    finally:
+        _interceptor.reset(token)
+
+
+def is_intercepted() -> bool:
+    return _interceptor.get() is not None
+
+
+@contextmanager
 def recording() -> Iterator[Compilations]:
     """Within it this thread launches nothing. Each distinct kernel leaves a function that compiles it."""
     recorded: Compilations = {}
-    token = _recorded.set(recorded)
-    try:
+
+    def record(launched: Kernel, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
+        def compile_kernel() -> None:
+            compiled = launched.jitted.warmup(*arguments, grid=(1,), **named)
+            # This builds the launcher into Triton's cache, and the first launch loads it from there. Launchers are
+            # modules of one name, so one that is loaded while other threads load theirs may be the wrong one.
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+        constants = [named.get(parameter.name) for parameter in launched.jitted.params if parameter.is_constexpr]
+        kinds: list[Any] = [getattr(argument, "dtype", type(argument)) for argument in (*arguments, *named.values())]
+        recorded[(launched, *constants, *kinds)] = compile_kernel
+
+    with intercepting(record):
         yield recorded
-    finally:
-        _recorded.reset(token)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import GROUP, GROUPS_PER_TILE, TILE, TileLists
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
@@ -36,6 +37,15 @@ def _ahead(work, numbers, own_work, own_number):
 def _work_of(counts_ptr, tile, tiles_per_row, first_free_row, free_rows):
     row = tile // tiles_per_row - first_free_row
     return tl.load(counts_ptr + row, mask=(row >= 0) & (row < free_rows), other=float("inf"))
+
+
+@kernel
+def _add_up_heads(chosen_ptr, rows: tl.int32, head_work_ptr):
+    head, work = tl.program_id(0), tl.zeros([CHUNK], tl.float32)
+    for start in range(0, rows, CHUNK):
+        row = start + tl.arange(0, CHUNK)
+        work += tl.load(chosen_ptr + head * rows + row, mask=row < rows, other=0.0)
+    tl.store(head_work_ptr + head, tl.sum(work))
 
 
 @kernel
@@ -111,18 +121,19 @@ def list_groups(
 ) -> GroupLists:
     """From a `Selection`'s bits and counts. `width` is the groups of keys and summaries; `group_scales` has as many.
 
-    The bounds come from the `Moments.longest` of the rows and of the groups.
+    The bounds come from the longest query of each row and the longest key of each group.
     """
     heads, tiles = len(bits), count_blocks(budget.query_tokens, TILE.value)
-    entries = bits.new_empty(heads, tiles, width, dtype=torch.int32)
-    counts, schedule = entries.new_empty(heads, tiles), entries.new_empty(heads * tiles)
-    listed_scales = None if group_scales is None else group_scales.new_empty(entries.shape)
-    bounds = chosen.new_empty(0 if longest_key is None else (heads, tiles))
+    entries = scratch(bits, heads, tiles, width, dtype=torch.int32)
+    counts, schedule = scratch(entries, heads, tiles), scratch(entries, heads * tiles)
+    listed_scales = None if group_scales is None else scratch(group_scales, *entries.shape)
+    bounds, head_work = scratch(chosen, heads, 0 if longest_key is None else tiles), scratch(chosen, heads)
+    _add_up_heads[(heads,)](chosen, chosen.shape[1], head_work, num_warps=1)
     _list_groups[tiles, heads](
         bits_ptr=bits,
         row_bytes=bits.shape[2],
         chosen_ptr=chosen,
-        head_work_ptr=chosen.sum(1),
+        head_work_ptr=head_work,
         tiles_per_row=budget.block_shape[0] // TILE.value,
         first_free_row=budget.free_rows.start,
         free_rows=len(budget.free_rows),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparse_dit.backends.triton import clusters
 from sparse_dit.backends.triton.device import interpreting
+from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import TILE, precision, vector_strides
 from sparse_dit.core.ordering import clusters as plain
 from sparse_dit.core.ordering.clusters import Side
@@ -27,15 +28,25 @@ class Level(NamedTuple):
 
 
 def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
-    (heads, first_key, head_dim), device = query.tokens.shape, query.tokens.device
+    heads, first_key, _ = query.tokens.shape
     sizes = tuple((side.tokens.shape[1], side.block_size, side.leaf_size) for side in (query, key))
-    raster, tree = _tree(sizes, device)
-    count, most_segments = len(raster), max((len(level.segments) for level in tree), default=0)
-    orders = raster.repeat(heads, 1), raster.new_empty(heads, count)
-    bins = raster.new_empty(heads, count, dtype=torch.uint8)
-    directions = raster.new_empty(heads * most_segments, head_dim, dtype=torch.float32)
-    centres = raster.new_empty(heads * most_segments, dtype=torch.float32)
-    metrics, source = metrics_for(query.tokens, key.tokens), _source(query.tokens, key.tokens)
+    raster, _ = _tree(sizes, query.tokens.device)
+    orders = raster.repeat(heads, 1), raster.new_empty(heads, len(raster))
+    _halve(query.tokens, key.tokens, sizes, orders)
+    # A side stays where its own last level left it.
+    query_order, key_order = (orders[len(levels(*side)) % 2] for side in sizes)
+    return query_order[:, :first_key], key_order[:, first_key:]
+
+
+@replayed
+def _halve(query: Tensor, key: Tensor, sizes: tuple[Sizes, ...], orders: tuple[Tensor, Tensor]) -> None:
+    """Each level reads one of the two `orders`, starting with the first, and writes the other."""
+    (heads, count), head_dim, (_, tree) = orders[0].shape, query.shape[2], _tree(sizes, query.device)
+    most_segments = max((len(level.segments) for level in tree), default=0)
+    bins = scratch(query, heads, count, dtype=torch.uint8)
+    directions = scratch(query, heads * most_segments, head_dim, dtype=torch.float32)
+    centres = scratch(directions, heads * most_segments)
+    metrics, source = metrics_for(query, key), _source(query, key)
     for depth, (segments, tiles, longest_segment) in enumerate(tree):
         order, halved, segment_count = orders[depth % 2], orders[1 - depth % 2], len(segments)
         clusters.find_directions[segment_count, heads](
@@ -56,15 +67,12 @@ def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
         clusters.split_segments[segment_count, heads](
             order, halved, bins, count, segments, CHUNK=4096 if long else 256, num_warps=16 if long else 1
         )
-    # A side stays where its own last level left it.
-    query_order, key_order = (orders[len(levels(*side)) % 2] for side in sizes)
-    return query_order[:, :first_key], key_order[:, first_key:]
 
 
 def metrics_for(query: Tensor, key: Tensor) -> Tensor:
     """[heads, 2, head_dim, head_dim]: what the queries' distances are measured in, and what the keys' are."""
     heads, _, head_dim = key.shape
-    metrics = key.new_empty(heads, 2, head_dim, head_dim, dtype=torch.float32 if interpreting() else torch.bfloat16)
+    metrics = scratch(key, heads, 2, head_dim, head_dim, dtype=torch.float32 if interpreting() else torch.bfloat16)
     clusters.find_metrics[2, heads](
         *(*_source(query, key), metrics, 1 - plain.QUERY_MEAN_WEIGHT**0.5),
         HEAD_DIM=head_dim,

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sparse_dit.backends.hadamard import hadamard
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import TILE, as_int8, precision, token_offsets, vector_strides
 from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core.blocks import count_blocks
@@ -77,8 +78,23 @@ def _find_centres(
     tl.store(centres.value_scale + head * HEAD_DIM + channels, tl.maximum(largest / FP8_MAX, 1e-30))
 
 
+@triton.jit
+def store_int8(turned, target_ptr, scale_ptr, start, WINDOW: tl.constexpr):
+    """Turned tokens, from the target's token `start` on, with a scale for each WINDOW: one token, or all of them."""
+    STEP: tl.constexpr = turned.shape[0]
+    HEAD_DIM: tl.constexpr = turned.shape[1]
+    # A NaN reaches every channel of its token. Integers cannot carry it, so the scale does.
+    largest = tl.max(tl.abs(turned), 1)
+    largest = tl.where(largest == largest, tl.maximum(largest, 1e-15), float("inf"))
+    if WINDOW > 1:
+        largest = tl.max(largest, 0, keep_dims=True)
+    tl.store(scale_ptr + start // WINDOW + tl.arange(0, STEP // WINDOW), largest * (HEAD_DIM**-0.5 / 127))
+    offsets = (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    tl.store(target_ptr + offsets, as_int8(turned * (127 / largest)[:, None]))
+
+
 @kernel
-def _to_int8(
+def _to_key_bytes(
     tokens_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
@@ -94,31 +110,19 @@ def _to_int8(
     first_tile: tl.int32,
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
-    STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     turn = tl.load(turn_ptr + channels[:, None] * HEAD_DIM + channels[None, :])
     centre = tl.load(centre_ptr + head * HEAD_DIM + channels)
     turned_centre = tl.sum(centre[:, None] * turn.to(tl.float32), 0)
-    for first in range(tl.program_id(0) * STEP, tl.cdiv(count, TILE) * TILE, tl.num_programs(0) * STEP):
-        positions = first + tl.arange(0, STEP)
+    for first in range(tl.program_id(0) * WINDOW, tl.cdiv(count, TILE) * TILE, tl.num_programs(0) * WINDOW):
+        positions = first + tl.arange(0, WINDOW)
         index = tl.load(index_ptr + head * index_stride + tl.minimum(positions, count - 1))
         tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
         turned = tl.dot(tokens, turn, input_precision=PRECISION)
         turned -= tl.where(first < centred_tiles * TILE, turned_centre, 0.0)[None, :]
-        # A NaN reaches every channel of its token. Integers cannot carry it, so the scale does.
-        largest = tl.max(tl.abs(turned), 1)
-        largest = tl.where(largest == largest, tl.maximum(largest, 1e-15), float("inf"))
-        start = (head * target_tiles + first_tile) * TILE + first
-        if WINDOW > 1:
-            largest = tl.max(largest.reshape(STEP // WINDOW, WINDOW), 1)
-        tl.store(scale_ptr + start // WINDOW + tl.arange(0, STEP // WINDOW), largest * (HEAD_DIM**-0.5 / 127))
-        factor = 127 / largest
-        if WINDOW > 1:
-            factor = tl.broadcast_to(factor[:, None], (STEP // WINDOW, WINDOW)).reshape(STEP)
-        rounded = as_int8(turned * factor[:, None])
-        tl.store(target_ptr + (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + channels[None, :], rounded)
+        store_int8(turned, target_ptr, scale_ptr, (head * target_tiles + first_tile) * TILE + first, WINDOW)
 
 
 @kernel
@@ -162,14 +166,14 @@ def _to_value_bytes(
 def find_centres(keys: Moments, values: Moments) -> Centres:
     """From the moments of every group. The means of both have the same strides."""
     heads, groups, head_dim = keys.mean.shape
-    centres = Centres(*keys.variance.new_empty(3, heads, head_dim))
+    centres = Centres(*scratch(keys.variance, 3, heads, head_dim))
     _find_centres[head_dim // 16, heads](
         keys, values, keys.mean.stride(0) // 8, groups, centres, HEAD_DIM=head_dim, CHANNELS=16, num_warps=8
     )
     return centres
 
 
-def to_int8(
+def to_key_bytes(
     tokens: Tensor,
     index: Tensor,
     centres: Centres,
@@ -183,8 +187,7 @@ def to_int8(
     Tokens are [heads, tokens, head_dim], and `index` lists those to take.
     """
     window = target.shape[1] // scales.shape[1]
-    step = max(64, window)
-    _to_int8[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
+    _to_key_bytes[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
         *_source(tokens, index),
         turn_ptr=hadamard(tokens.shape[2], tokens.dtype, tokens.device),
         centre_ptr=centres.key,
@@ -195,10 +198,9 @@ def to_int8(
         first_tile=first_tile,
         HEAD_DIM=tokens.shape[2],
         WINDOW=window,
-        STEP=step,
         PRECISION=precision(tokens.dtype),
-        num_warps=step // 16,
-        num_stages=3 if step == 64 else 2,
+        num_warps=window // 16,
+        num_stages=3 if window == 64 else 2,
     )
 
 
@@ -206,8 +208,8 @@ def empty_values(centres: Centres, tokens: int, window: int, in_fp8: bool) -> tu
     """A target for `to_value_bytes`, and its scales."""
     heads, head_dim = centres.value.shape
     dtype = torch.float8_e4m3fn if in_fp8 else torch.int8
-    target = centres.value.new_empty(heads, tokens // window * head_dim, window, dtype=dtype)
-    return target, centres.value_scale if in_fp8 else centres.value.new_empty(heads, tokens // window, head_dim)
+    target = scratch(centres.value, heads, tokens // window * head_dim, window, dtype=dtype)
+    return target, centres.value_scale if in_fp8 else scratch(centres.value, heads, tokens // window, head_dim)
 
 
 def to_value_bytes(

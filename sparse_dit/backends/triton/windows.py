@@ -7,13 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import finite, token_offsets, vector_strides
-from sparse_dit.core import compensation
 from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.compensation import ValueRange
 
 STEP = tl.constexpr(32)
-SATURATION = tl.constexpr(compensation.SATURATION)
 
 
 class Moments(NamedTuple):
@@ -25,15 +24,6 @@ class Moments(NamedTuple):
     """[heads, windows, 2]: over all channels, the variance and the mean square."""
     longest: Tensor | None
     """[heads, windows]: the largest norm of a token, if asked for. It covers every window, summarised or not."""
-
-
-class Damping(NamedTuple):
-    """Asks a pass over the queries for `compensation.damping`. Both are float32 and contiguous."""
-
-    key_variance: Tensor
-    """[heads, head_dim], from the `OutlierLimits`."""
-    factors: Tensor
-    """[heads, queries], to be filled."""
 
 
 @kernel
@@ -55,8 +45,6 @@ def _gather_windows(
     totals_ptr,
     longest_ptr,
     extremes_ptr,
-    damping,
-    scale,
     first_summarised: tl.int32,
     summarised: tl.int32,
     HEAD_DIM: tl.constexpr,
@@ -73,8 +61,6 @@ def _gather_windows(
         origin = finite(origin)
     if extremes_ptr is not None:
         low, high = tl.sum(origin, 0), tl.sum(origin, 0)
-    if damping is not None:
-        weights = tl.load(damping.key_variance + head * HEAD_DIM + channels) * (scale * scale / SATURATION)
     total, squares = tl.zeros([HEAD_DIM], tl.float32), tl.zeros([HEAD_DIM], tl.float32)
     squared_norms = tl.zeros([STEP], tl.float32)
     for start in range(first, tl.minimum(first + window_size, padded_count), STEP):
@@ -90,9 +76,6 @@ def _gather_windows(
             tokens = finite(tokens)
         if extremes_ptr is not None:
             low, high = tl.minimum(low, tl.min(tokens, 0)), tl.maximum(high, tl.max(tokens, 0))
-        if damping is not None:
-            factors = tl.rsqrt(tl.maximum(tl.sum(tokens * tokens * weights[None, :], 1), 1.0))
-            tl.store(damping.factors + head * count + positions, factors, mask=positions < count)
         if longest_ptr is not None:
             squared_norms = tl.maximum(squared_norms, tl.sum(tokens * tokens, 1))
         deviation = tokens - origin
@@ -116,6 +99,20 @@ def _gather_windows(
         tl.store(totals_ptr + (head * summarised + place) * 2 + 1, tl.sum(mean * mean + variance))
 
 
+@kernel
+def _find_range(extremes_ptr, count: tl.int32, value_range, HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    ROWS: tl.constexpr = 512
+    head, channels = tl.program_id(1).to(tl.int64), tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    low = tl.full([ROWS, CHANNELS], float("inf"), tl.float32)
+    high = -low
+    for first in range(0, count, ROWS):
+        rows = head * count + tl.minimum(first + tl.arange(0, ROWS), count - 1)
+        extremes = tl.load(extremes_ptr + rows[:, None] * HEAD_DIM + channels[None, :]).to(tl.float32)
+        low, high = tl.minimum(low, extremes), tl.maximum(high, extremes)
+    tl.store(value_range.low + head * HEAD_DIM + channels, tl.min(low, 0).to(extremes_ptr.dtype.element_ty))
+    tl.store(value_range.high + head * HEAD_DIM + channels, tl.max(high, 0).to(extremes_ptr.dtype.element_ty))
+
+
 def gather_windows(
     tokens: Tensor,
     index: Tensor,
@@ -126,8 +123,6 @@ def gather_windows(
     find_longest: bool = False,
     *,
     as_finite: bool = False,
-    damping: Damping | None = None,
-    scale: float = 1.0,
     extremes: Tensor | None = None,
 ) -> Moments:
     """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the window `first_window` on.
@@ -135,13 +130,12 @@ def gather_windows(
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
     The index may list the heads several times over.
 
-    Queries are summarised `as_finite`, and copied as they are; their `damping` needs the logits' `scale`.
-    `extremes` is for `gather_values`.
+    Queries are summarised `as_finite`. `extremes` is for `gather_values`.
     """
-    variance = mean.new_empty(mean.shape, dtype=torch.float32)
-    totals = variance.new_empty(*mean.shape[:2], 2)
+    variance = scratch(mean, *mean.shape, dtype=torch.float32)
+    totals = scratch(variance, *mean.shape[:2], 2)
     padded_count, windows = _extent(index, window_size, ordered, mean, first_window)
-    longest = variance.new_empty(len(index), windows) if find_longest else None
+    longest = scratch(variance, len(index), windows) if find_longest else None
     _gather_windows[windows, len(index)](
         tokens,
         *vector_strides(tokens),
@@ -159,8 +153,6 @@ def gather_windows(
         totals_ptr=totals,
         longest_ptr=longest,
         extremes_ptr=extremes,
-        damping=damping,
-        scale=scale,
         first_summarised=first_window,
         summarised=mean.shape[1],
         HEAD_DIM=tokens.shape[-1],
@@ -175,9 +167,14 @@ def gather_values(
 ) -> tuple[Moments, ValueRange]:
     """As `gather_windows` in groups, with the range of all the values listed."""
     _, windows = _extent(index, GROUP_SIZE, ordered, mean, first_group)
-    extremes = value.new_empty(len(index), 2 * windows, value.shape[2])
+    heads, head_dim = len(index), value.shape[2]
+    extremes, value_range = (
+        scratch(value, heads, 2 * windows, head_dim),
+        ValueRange(*scratch(value, 2, heads, head_dim)),
+    )
     moments = gather_windows(value, index, GROUP_SIZE, ordered, mean, first_group, extremes=extremes)
-    return moments, ValueRange(*extremes.aminmax(dim=1))
+    _find_range[head_dim // 16, heads](extremes, 2 * windows, value_range, HEAD_DIM=head_dim, CHANNELS=16, num_warps=8)
+    return moments, value_range
 
 
 def _extent(index: Tensor, window_size: int, ordered: Tensor | None, mean: Tensor, first: int) -> tuple[int, int]:

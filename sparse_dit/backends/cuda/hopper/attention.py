@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,6 +15,7 @@ from sparse_dit.backends.cuda.hopper.rings import Rings, make_ring
 from sparse_dit.backends.cuda.hopper.worker import Output, worker
 from sparse_dit.backends.triton.device import multiprocessors
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import GROUP, TILE
 from sparse_dit.core.blocks import count_blocks
 
@@ -79,17 +81,24 @@ def _hopper_attention(
 _kernel = kernel(_hopper_attention, gluon.jit)
 
 
+@kernel
+def _clear(counter_ptr):
+    tl.store(counter_ptr, 0)
+
+
 def hopper_attention(query: Tensor, key: Tensor, value: Tensor, **arguments: Any) -> None:
     """Takes what `launch.attend_tiles` gives either kernel."""
     head_dim, in_groups = query.shape[3], arguments["stand_ins"] is not None
     key_box = (GROUP.value, min(head_dim, SWIZZLE_BYTES // key.element_size())) if in_groups else (TILE.value, head_dim)
     value_box = key_box if arguments["scales"] is None else (head_dim, value.shape[3])
     items = len(query) * query.shape[1] * count_blocks(arguments["query_tokens"], TILE.value)
+    counter = scratch(query, 1, dtype=torch.int32)
+    _clear[(1,)](counter, num_warps=1)
     _kernel[(min(items, multiprocessors(query.device)),)](
         query_desc=_descriptor(query, HALF.value, head_dim),
         key_desc=_descriptor(key, *key_box),
         value_desc=_descriptor(value, *value_box),
-        counter_ptr=torch.zeros(1, dtype=torch.int32, device=query.device),
+        counter_ptr=counter,
         items=items,
         **arguments,
         num_warps=4,

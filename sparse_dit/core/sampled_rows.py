@@ -5,20 +5,24 @@ groups that the selection keeps and the stand-ins of the others. The sampled que
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE
+from sparse_dit.core.blocks import GROUP_SIZE, stretch
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import ABSENT, OutlierLimits, Spreads
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
-from sparse_dit.core.stages import Stages
-from sparse_dit.core.windows import Windows
+from sparse_dit.core.selection import with_pins
+from sparse_dit.core.windows import Windows, finite, for_estimates
+
+Gather = Callable[[Tensor, Tensor, int], Windows]
+"""As `windows.gather_windows`."""
 
 
 class Probes(NamedTuple):
@@ -26,6 +30,19 @@ class Probes(NamedTuple):
 
     place: Tensor
     row: Tensor
+
+
+class Ladder(NamedTuple):
+    """Some probes, and selections of growing size for them, which are called *rungs*. All have the heads first."""
+
+    query: Tensor
+    """[heads, probes, head_dim], with no NaN or infinity."""
+    query_squares: Tensor
+    """Float32 [heads, probes, head_dim]: the mean squared query of each probe's row."""
+    scores: Tensor
+    """Float32 [heads, probes, units]: those of each probe's row."""
+    least: Tensor
+    """Float32 [heads, probes, rungs]: the least score that each rung keeps."""
 
 
 class _StandIns(NamedTuple):
@@ -53,12 +70,12 @@ def _spread(count: int, queries: int, row_size: int, device: torch.device) -> Pr
 class SampledRows:
     """`query` is the probes', [heads, probes, head_dim], in the type to compute in."""
 
-    def __init__(self, call: Call, stages: Stages, query: Tensor, key_order: Tensor) -> None:
+    def __init__(self, call: Call, gather: Gather, query: Tensor, key_order: Tensor) -> None:
         self._call, self._query = call, query
         self._stand_ins: _StandIns | None = None
         index = source_index(key_order, call.key_layout)
         index = torch.cat([index, index[:, -1:].expand(-1, -index.shape[1] % GROUP_SIZE)], dim=1)
-        key, value = (stages.gather_windows(tokens, index, GROUP_SIZE) for tokens in (call.key, call.value))
+        key, value = (gather(tokens, index, GROUP_SIZE) for tokens in (call.key, call.value))
         # Softmax ignores what all keys have in common, and half precision keeps more digits without it.
         centre = key.mean.mean(1, keepdim=True).to(query.dtype)
         self.key = Windows(key.tokens.to(query.dtype).sub_(centre), key.mean - centre, key.variance)
@@ -111,3 +128,15 @@ class SampledRows:
         skipped_mass = weight.sum(-1, keepdim=True)
         total += torch.einsum("phsg,hgd->phsd", weight.to(dtype), value)
         return total.addcmul_(skipped_mass, lean[:, :, None]) / (mass + skipped_mass)
+
+
+def ladder_errors(call: Call, gather: Gather, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
+    """[rungs + 1]: the probes' summed squared error on each rung, and last their exact outputs' summed square."""
+    budget, rows = call.budget, SampledRows(call, gather, for_estimates(ladder.query), key_order)
+    rows.add_stand_ins(ladder.query_squares, limits)
+    least = torch.cat([ladder.least, torch.full_like(ladder.least[..., :1], -torch.inf)], dim=-1)
+    scores, least = (each.transpose(0, 1).contiguous() for each in (ladder.scores, least))
+    kept = stretch(scores[:, :, None] >= least[..., None], budget.unit // GROUP_SIZE)
+    outputs = finite(rows.outputs(with_pins(kept, budget.free_groups.start, rows.groups - budget.free_groups.stop)))
+    outputs[:, :, :-1] -= outputs[:, :, -1:]
+    return outputs.square_().sum((0, 1, 3))
