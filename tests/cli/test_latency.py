@@ -105,7 +105,8 @@ def test_skipping_alone_is_projected_from_a_few_steps(command, saved, capsys):
     assert main([*command, *flags]) == 0
     _, (trial,), summary = saved()["modes"]["eager"].values()
     assert (len(trial["step_s"]), trial["forecast_steps"], trial["sparse_steps"]) == (3, [2], [])
-    assert summary["projection"]["sparse_s"] == pytest.approx(10 * sum(trial["step_s"][:2]) + 20 * trial["step_s"][2])
+    first_s, computed_s, forecast_s = trial["step_s"]
+    assert summary["projection"]["sparse_s"] == pytest.approx(first_s + 19 * computed_s + 20 * forecast_s)
     assert "any gain is from forecast steps" in capsys.readouterr().out
 
 

@@ -70,6 +70,18 @@ def test_each_kind_of_step_is_charged_what_it_took():
     assert projection["sparse_s"] == 8 + 3 * 6 + 3 * (4 + 2) + 4 + 12 * 0.25
 
 
+@pytest.mark.parametrize(
+    ("settings", "kinds", "expected"),
+    [
+        ({"precision": "8bit"}, {"ordering_steps": [2]}, 2 + 10 * 7 + 4 * 5 + 36 * 4),
+        ({"early_sparsity": 0.5}, {"early_steps": [0, 1], "ordering_steps": [0]}, 1 + 5 * 2 + 10 * 7 + 40 * 4),
+    ],
+)
+def test_the_checks_in_the_first_step_of_a_kind_are_charged_once(settings, kinds, expected):
+    runs = {"dense": [run([10], (), None)], "sparse": [run([9, 7, 5, 4], [2, 3], None, **kinds)]}
+    assert summarise(runs, BASELINE, Schedule(SparseConfig(**settings), 50))["projection"]["sparse_s"] == expected
+
+
 def test_no_forecast_is_projected_where_the_timed_run_made_none():
     runs = {"dense": [run([10], (), None)], "sparse": [run([4], [0], None)]}
     projection = summarise(runs, BASELINE, Schedule(SparseConfig(skip_steps=20), 50))["projection"]
@@ -78,7 +90,7 @@ def test_no_forecast_is_projected_where_the_timed_run_made_none():
 
 @pytest.mark.parametrize(
     ("name", "count", "handover", "dense_steps", "forecast"),
-    [("faithful", 1, None, 0, 2), ("balanced", 2, None, 1, 3), ("draft", 2, None, 2, 4), ("balanced", 2, 4, 1, 6)],
+    [("faithful", 1, None, 0, 2), ("balanced", 2, None, 2, 4), ("draft", 2, None, 2, 4), ("balanced", 2, 4, 2, 6)],
 )
 def test_a_short_trial_ends_on_its_first_forecast(name, count, handover, dense_steps, forecast):
     real = Schedule(make_config(name), 50, handover=handover)

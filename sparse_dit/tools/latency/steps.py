@@ -27,13 +27,14 @@ def steps_by_kind(schedule: Schedule, method: str | None) -> dict[str, list[int]
 def one_of_each(schedule: Schedule, count: int) -> tuple[SparseConfig, int]:
     """Settings, and how many of the run's first steps to time under them.
 
-    Those are the early steps, where they differ from stock ones, then `count` sparse steps, then a forecast one.
+    Those are the early steps, where they differ from stock ones, then `count` or more sparse ones, then a forecast.
     """
     config, total = schedule.config, schedule.total or 1
     early = 0
     if config.dense_steps and skips_blocks(config):
-        # The first early step orders the tokens, so only the second shows what the others cost.
-        early = 2 if config.early_sparsity else int(config.precision != "native")
+        # The first step of each kind checks its kernels or chooses blocks, so the second stands for the others.
+        early = 2 if config.early_sparsity or config.precision != "native" else 0
+        count = max(count, 2) if config.early_sparsity else count
     config, computed = config.replace(dense_steps=early, dense_last_steps=0, skip_steps=0), early + count
     if not schedule.skipped:
         return config, computed

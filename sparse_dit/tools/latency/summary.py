@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from sparse_dit.runtime.schedule import Schedule
@@ -60,7 +60,6 @@ def summarise(runs: dict[str, Any], baseline: Baseline, projected: Schedule | No
     """
     timings = {side: _timings(runs[side]) for side in ("dense", "sparse")}
     dense, sparse = ({part: timing.median_s for part, timing in side.items()} for side in timings.values())
-    first = runs["sparse"][0]
     speedup: dict[str, float] = {part: dense[part] / sparse[part] for part in ("denoising", "total") if part in sparse}
     steps = [part for part in _SPARSE_PARTS if part in sparse]
     speedup |= {part: dense["dense_step"] / sparse[part] for part in steps}
@@ -76,7 +75,7 @@ def summarise(runs: dict[str, Any], baseline: Baseline, projected: Schedule | No
         "attention_share": share,
         "ceiling": {part: 1 / (1 - value) if value < 1 else None for part, value in share.items()},
         "step_speedup_over_best": _over_best(baseline, dense, sparse),
-        "projection": projected and _project(projected, first["stats"], dense, sparse),
+        "projection": projected and _project(projected, runs["sparse"], dense),
     }
 
 
@@ -96,10 +95,20 @@ def _over_best(baseline: Baseline, dense: dict[str, float], sparse: dict[str, fl
     return (rest_s + baseline.calls_per_step * best_s) / sparse["sparse_step"]
 
 
-def _project(
-    schedule: Schedule, stats: dict[str, Any], dense: dict[str, float], sparse: dict[str, float]
-) -> dict[str, Any] | None:
-    """A run on `schedule`, from the measured parts. None if the timed run skipped nothing."""
+def _settled(run: Run) -> Run:
+    """As if the first dense step and the first sparse one, which check their kernels, were like those after them."""
+    step_s, kinds = list(run["step_s"]), _of_kind(run, len(run["step_s"]))
+    for part, first in (("all_pairs_step", 0), ("reusing_step", min(run["sparse_steps"], default=0))):
+        if first in kinds[part] and len(kinds[part]) > 1:
+            step_s[first] = _mean_step(run, kinds[part] - {first})
+    return run | {"step_s": step_s}
+
+
+def _project(schedule: Schedule, runs: Sequence[Run], dense: dict[str, float]) -> dict[str, Any] | None:
+    """A run on `schedule`, from the parts of the sparse `runs`. None if they skipped nothing."""
+    stats, settled = runs[0]["stats"], list(map(_settled, runs))
+    sparse = {part: timing.median_s for part, timing in _timings(settled).items()}
+    once_s = median(sum(run["step_s"]) - sum(other["step_s"]) for run, other in zip(runs, settled, strict=True))
     if not stats["sparse_calls"] and "forecast_step" not in sparse:
         return None
     # A sampler may turn out not to be forecastable only once it runs.
@@ -108,7 +117,7 @@ def _project(
     costs = _step_costs(dense["dense_step"], sparse)
     ends_s = dense.get("encoding", 0) + dense.get("decoding", 0)
     dense_s = ends_s + total * dense["dense_step"]
-    sparse_s = ends_s + sum(len(found) * costs[part] for part, found in _of_kind(steps, total).items())
+    sparse_s = ends_s + once_s + sum(len(found) * costs[part] for part, found in _of_kind(steps, total).items())
     return {
         "steps": total,
         **{name: len(found) for name, found in steps.items()},
