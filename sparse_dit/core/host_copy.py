@@ -7,15 +7,15 @@ from torch import Tensor
 
 
 class HostCopy:
-    """The copy starts at once, and is waited for only when it is read."""
+    """On a GPU or an NPU the copy starts at once, and is waited for only when it is read."""
 
     def __init__(self, *tensors: Tensor) -> None:
-        device = tensors[0].device
-        is_queued = device.type in ("cuda", "npu")
-        self._copies = [each.to("cpu", non_blocking=is_queued and each.device == device) for each in tensors]
+        """They must not be changed afterwards."""
+        self._tensors, device = tensors, tensors[0].device
         self._copied: Any = None
-        if is_queued:
+        if device.type in ("cuda", "npu"):
             module = torch.get_device_module(device)
+            self._tensors = tuple(each.to("cpu", non_blocking=each.device == device) for each in tensors)
             self._copied = module.Event()
             self._copied.record(module.current_stream(device))
 
@@ -27,4 +27,4 @@ class HostCopy:
         if self._copied is not None:
             self._copied.synchronize()
             self._copied = None
-        return self._copies[number]
+        return self._tensors[number].cpu()

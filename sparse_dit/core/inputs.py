@@ -18,6 +18,11 @@ def autocast_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, 
     return query, key, value
 
 
+def autocast_example(query: Tensor) -> Tensor:
+    """The query's heads in that dtype, with any number of tokens, so that none is copied."""
+    return autocast_inputs(*[query[:, :, :0]] * 3)[0] if _autocasting(query) else query
+
+
 def traced_autocast(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The same in compiled code. Autocast does not reach inside an operator, and torch 2.11 cannot trace the above."""
     if torch.is_autocast_enabled(query.device.type):
@@ -32,7 +37,8 @@ def no_autocast(query: Tensor) -> AbstractContextManager[object]:
 
 
 def _autocasting(query: Tensor) -> bool:
-    return torch.amp.is_autocast_available(query.device.type) and torch.is_autocast_enabled(query.device.type)
+    device = query.device.type
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def checked_scale(scale: float | None, query: Tensor) -> float:

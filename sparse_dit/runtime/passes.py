@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_dit import backends
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
-from sparse_dit.core.inputs import autocast_inputs
+from sparse_dit.core.inputs import autocast_example, autocast_inputs
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.error import Series
@@ -122,7 +122,7 @@ class Pass:
         is_first = not self.visits
         self.visits[place] += 1
         ranks = details.shards.ranks if details.shards else 1
-        example, tokens = autocast_inputs(query[:, :, :0], key[:, :, :0], value[:, :, :0])[0], key.shape[2] * ranks
+        example, tokens = autocast_example(query), key.shape[2] * ranks
         reason = self._dense_reason(example, tokens, place)
         dense_backend = self._dense_backend(example, tokens, details.has_kernel)
         if is_first and (reason in (None, reasons.DENSE_LAYER) or (reason == reasons.DENSE_STEP and self._needs_past)):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from sparse_dit.core.host_copy import HostCopy
 
 LATENT_VALUES = 1 << 13
 TOKENS, CHANNELS = 64, 16
@@ -19,18 +20,11 @@ class Sketch:
 
     def __init__(self, values: Tensor, prompts: Sequence[Tensor] = ()) -> None:
         """`values` is [batch, parts, positions, channels]. `prompts` has a tensor for each row, or none."""
-        is_queued = values.device.type in ("cuda", "npu")
-        self._values = values.to("cpu", non_blocking=is_queued)
-        self._prompts = [each.to("cpu", non_blocking=each.device == values.device and is_queued) for each in prompts]
-        self._copied: Any = None
-        if is_queued:
-            module = torch.get_device_module(values.device)
-            self._copied = module.Event()
-            self._copied.record(module.current_stream(values.device))
+        self._copy, self._prompts = HostCopy(values, *prompts), len(prompts)
 
     @property
     def has_arrived(self) -> bool:
-        return self._copied is None or self._copied.query()
+        return self._copy.has_arrived
 
     def distance(self, row: int, other: "Sketch", other_row: int) -> float:
         """0 for equal rows, and about 1 for unrelated ones. The part that differs most decides."""
@@ -46,15 +40,9 @@ class Sketch:
     def has_prompt_of(self, row: int, other: "Sketch", other_row: int) -> bool:
         return not (self._prompts and other._prompts) or self._prompt_bytes[row] == other._prompt_bytes[other_row]
 
-    def _wait(self) -> None:
-        if self._copied is not None:
-            self._copied.synchronize()
-            self._copied = None
-
     @cached_property
     def _read(self) -> np.ndarray:
-        self._wait()
-        return self._values.float().nan_to_num(0.0, 0.0, 0.0).numpy()
+        return self._copy.read().float().nan_to_num(0.0, 0.0, 0.0).numpy()
 
     @cached_property
     def _contrasts(self) -> list[tuple[list[np.ndarray], list[float]]]:
@@ -68,8 +56,7 @@ class Sketch:
 
     @cached_property
     def _prompt_bytes(self) -> list[bytes]:
-        self._wait()
-        return [prompt.float().numpy().tobytes() for prompt in self._prompts]
+        return [self._copy.read(1 + row).float().numpy().tobytes() for row in range(self._prompts)]
 
 
 def sketch_latents(latents: Sequence[Tensor] | Tensor, prompts: Sequence[Tensor] | Tensor = ()) -> Sketch:

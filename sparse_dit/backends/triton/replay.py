@@ -5,7 +5,6 @@ depends only on the shapes, strides and types of the tensors, and on the setting
 noted as a `Plan`, and later ones allocate its scratch memory, put in their own addresses, and launch.
 """
 
-import copy
 import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -142,7 +141,7 @@ def _kind(arguments: Iterable[Any], inputs: dict[int, int], tensors: list[Tensor
             place = operator.indexOf(inputs, storage), address - first, first % 16
             kinds.append((each.shape, each.stride(), each.dtype, place))
             tensors.append(each)
-        elif isinstance(each, tuple | Call):
+        elif isinstance(each, (tuple, Call)):
             kinds.append(_kind(each if isinstance(each, tuple) else vars(each).values(), inputs, tensors))
         else:
             kinds.append(each)
@@ -170,6 +169,7 @@ def _bind_descriptor(descriptor: object, base: _Binding, addresses: Sequence[int
 
 
 def _with_base(descriptor: Any, base: object) -> object:
-    moved = copy.copy(descriptor)
-    moved.base = base
+    """A copy, without the checks of a descriptor's constructor."""
+    moved = object.__new__(type(descriptor))
+    vars(moved).update(vars(descriptor), base=base)
     return moved

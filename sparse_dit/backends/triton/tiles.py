@@ -1,5 +1,6 @@
 """The work list of the attention kernels: for each tile of 128 queries, the tiles of 128 keys that it visits."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -103,8 +104,8 @@ def aligned(tensor: Tensor) -> Tensor:
 
 def vectorised(tokens: Tensor) -> Tensor:
     """[..., head_dim] with every token's channels contiguous and aligned: itself, as a rule, or else a copy."""
-    strides_fit = all(stride > 0 and stride % 8 == 0 for stride in tokens.stride()[:-1])
-    if strides_fit and tokens.stride(-1) == 1 and tokens.data_ptr() % 16 == 0:
+    *strides, channel_stride = tokens.stride()
+    if channel_stride == 1 and min(strides) > 0 and math.gcd(*strides) % 8 == 0 and tokens.data_ptr() % 16 == 0:
         return tokens
     return torch.empty(tokens.shape, dtype=tokens.dtype, device=tokens.device).copy_(tokens)
 
