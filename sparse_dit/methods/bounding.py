@@ -63,11 +63,11 @@ def bounded_selection(
     choice = HostCopy(missed, errors, rounding)
     kept = select_best(scored, budget, torch.minimum(rungs.keeps[:1] + missed, rungs.keeps[-1:]))
 
-    extra_blocks, errors_on_host, rounded = (choice.read(number).tolist() for number in range(3))
-    if extra_blocks == len(errors_on_host):
+    extra_blocks, rounded = int(choice.read(0)), float(choice.read(2))
+    if extra_blocks == len(errors):
         return None, Estimate(None, rounded, growth)
     selection = kept.selection(replace(budget, keep=budget.keep + extra_blocks))
-    return selection, Estimate(errors_on_host[extra_blocks], rounded, growth)
+    return selection, Estimate(float(choice.read(1)[extra_blocks]), rounded, growth)
 
 
 @functools.lru_cache(maxsize=16)

@@ -87,4 +87,5 @@ class FusedStages(Stages):
 
 
 def _computable(call: Call) -> Call:
-    return replace(call, **{name: launch.computable(getattr(call, name)) for name in ("query", "key", "value")})
+    query, key, value = map(launch.computable, (call.query, call.key, call.value))
+    return replace(call, query=query, key=key, value=value)
