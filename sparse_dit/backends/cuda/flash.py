@@ -19,6 +19,7 @@ from sparse_dit.backends.triton.tiles import (
     INTEGER_OFFSET,
     LN_2,
     LOG2_E,
+    ORIGIN_DEPTH,
     TILE,
     as_int8,
     precision,
@@ -30,8 +31,6 @@ from sparse_dit.core.blocks import count_blocks
 _OFFSET_BITS = tl.constexpr(0x4B400000)
 """Those of `INTEGER_OFFSET`."""
 _LOG2_127 = tl.constexpr(math.log2(127))
-_DEPTH = tl.constexpr(24.0)
-"""How far, in base 2, the origin of INT8 weights may fall from its highest. The older weights grow as it falls."""
 
 
 @triton.jit
@@ -84,7 +83,7 @@ def _absorb_in_int8(logits, value, value_scale, acc, origin, row_max):
     """As `_absorb`, but the origin follows each step's own largest logit, so that its weights use all of 0 to 127."""
     peak = tl.max(logits, 1)
     row_max = tl.maximum(row_max, peak)
-    new_origin = tl.maximum(peak, row_max - _DEPTH) - _LOG2_127
+    new_origin = tl.maximum(peak, row_max - ORIGIN_DEPTH) - _LOG2_127
     # The rounding of a very large logit could take its weight past 127.
     weights = tl.minimum(tl.exp2(logits - new_origin[:, None]), 127.0, tl.PropagateNan.ALL)
     rescale = tl.exp2(origin - new_origin)

@@ -15,6 +15,9 @@ GROUP = tl.constexpr(GROUP_SIZE)
 GROUPS_PER_TILE = tl.constexpr(128 // GROUP_SIZE)
 INTEGER_OFFSET = tl.constexpr(1.5 * 2**23)
 """Float32 numbers within 2^22 of this are integers, and their low bits hold their distance from it."""
+ORIGIN_DEPTH = tl.constexpr(24.0)
+"""8-bit weights are measured from their own step's largest logit, unless that lies further than this, in base 2, below
+the row's largest. The older weights grow as the origin falls, and must not overflow."""
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 

@@ -72,7 +72,7 @@ def _hopper_attention(
             (loader, (query_desc, key_desc, value_desc, rings, counter_ptr, sizes, lists, stand_ins)),
         ],
         [4, 1],
-        [232, 40],
+        [232, 40] if scales is None else [240, 24],
     )
 
 

@@ -85,4 +85,4 @@ def acquire(ring, turn):
 
 @gluon.jit
 def release(ring, turn):
-    mbarrier.arrive(ring.empty.index(turn % ring.tiles.shape[0]))
+    mbarrier.arrive(ring.empty.index(turn % ring.empty.shape[0]))

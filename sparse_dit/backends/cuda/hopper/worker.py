@@ -6,22 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
-from sparse_dit.backends.cuda.hopper.loader import HALF, locate, place_of, visited
+from sparse_dit.backends.cuda.hopper import eight_bit, native
+from sparse_dit.backends.cuda.hopper.loader import HALF, locate, visited
 from sparse_dit.backends.cuda.hopper.rings import acquire, release
-from sparse_dit.backends.cuda.hopper.softmax import FP8_HEADROOM, load_group_scales, unpack
-from sparse_dit.backends.cuda.hopper.steps import (
-    State,
-    attend_first_tile,
-    attend_from_fixed_origin,
-    attend_tile,
-    blank,
-    per_row,
-    values_of,
-)
+from sparse_dit.backends.cuda.hopper.steps import Row, blank, per_row
 from sparse_dit.backends.triton.tiles import GROUP, GROUPS_PER_TILE, LN_2, LOG2_E, TILE
-
-CHAINED_TILES = gl.constexpr(32)
-"""FP8 products add up in about 14 bits, and drift low over a long row. So this often their sum moves to float32."""
 
 
 class Output(NamedTuple):
@@ -38,25 +27,6 @@ class Output(NamedTuple):
 def _next_item(rings, served):
     mbarrier.wait(rings.query.full.index(0), served & 1)
     return gl.max(rings.mailbox.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def _factor(query, query_scale, scales, lists, sizes, flat_head, row, count, step, IN_GROUPS: gl.constexpr):
-    """What turns the products of a row's `step` into logits in base 2: see `softmax.py`."""
-    if scales is None:
-        return query_scale
-    elif IN_GROUPS:
-        first = scales.key + row * sizes.width + place_of(step, count) * GROUPS_PER_TILE
-        return query_scale, load_group_scales(gl.multiple_of(first, 8), blank(query, TILE))
-    else:
-        first = scales.key + flat_head // sizes.heads_per_key * gl.cdiv(sizes.key_tokens, TILE)
-        return query_scale, gl.load(first + visited(lists, sizes, row, count, step, False)[0])
-
-
-@gluon.jit
-def _with_total(acc, row_max, total, total_max):
-    """`acc` plus the float32 total in shared memory, which was made under an older maximum."""
-    return acc + total.load(acc.type.layout) * per_row(gl.exp2(total_max - row_max), acc)
 
 
 @gluon.jit
@@ -94,91 +64,64 @@ def _store(output, result, value_range, sizes, flat_head, first_query, count, SC
 
 
 @gluon.jit
+def _slope_scale(scales, sizes, row, like):
+    """For each channel. The slope's groups come last in a row's list."""
+    channels = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    first = scales.key + row.number * sizes.width + (row.count + sizes.stand_in_tiles) * GROUPS_PER_TILE
+    slope_scale = gl.zeros_like(channels).to(gl.float32)
+    for group in gl.static_range(like.shape[1] // GROUP):
+        slope_scale = gl.where(channels >= group * GROUP, gl.load(first + group), slope_scale)
+    return slope_scale[None, :]
+
+
+@gluon.jit
 def worker(rings, totals, sizes, lists, stand_ins, scales, value_range, output, scale, PART: gl.constexpr):
     IN_GROUPS: gl.constexpr = stand_ins is not None
-    query = rings.query.tiles.index(PART)
-    HEAD_DIM: gl.constexpr = query.shape[1]
-    LOGITS: gl.constexpr = blank(query, TILE).type.layout
-    OUTPUT: gl.constexpr = blank(query, HEAD_DIM).type.layout
-    channels = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, OUTPUT))
+    HEAD_DIM: gl.constexpr = rings.query.tiles.shape[2]
     padded_queries = gl.cdiv(sizes.query_tokens, TILE) * TILE
 
     served, key_turn, value_turn = 0, 0, 0
     item = _next_item(rings, served)
     while item < sizes.items:
-        flat_head, first_query, row = locate(item, sizes)
+        query = rings.query.tiles.index(PART)
+        flat_head, first_query, number = locate(item, sizes)
         first_query += PART * HALF
-        count = gl.load(lists.counts + row)
-        positions = first_query + gl.arange(0, HALF, gl.SliceLayout(1, LOGITS))
-        query_scale = scale * LOG2_E
-        if scales is not None:
-            query_scale *= gl.load(scales.query + flat_head.to(gl.int64) * padded_queries + positions)
-        of_row = (query, query_scale, scales, lists, sizes, flat_head, row, count)
-
+        count = gl.load(lists.counts + number)
+        positions = first_query + gl.arange(0, HALF, gl.SliceLayout(1, blank(query, TILE).type.layout))
         last_visible = gl.where(sizes.causal != 0, gl.minimum(positions, sizes.key_tokens - 1), sizes.key_tokens - 1)
-        last_visible -= visited(lists, sizes, row, count, 0, IN_GROUPS)[0] * (GROUP if IN_GROUPS else TILE)
-        bound = None
-        if IN_GROUPS and query.dtype == gl.bfloat16:
-            bound = gl.load(stand_ins.bounds + row) * query_scale
-        factor = _factor(*of_row, 0, IN_GROUPS)
-        state, is_fixed = attend_first_tile(query, rings, factor, last_visible, bound, key_turn, value_turn)
+        last_visible -= visited(lists, sizes, number, count, 0, IN_GROUPS)[0] * (GROUP if IN_GROUPS else TILE)
+        row, turns = Row(flat_head, number, count, last_visible), (key_turn, value_turn)
         if scales is None:
-            done = 1
-            if bound is not None:
-                done = gl.where(is_fixed, count, 1)
-                state = attend_from_fixed_origin(query, state, rings, query_scale, done - 1)
-            for _number in range(done, count):
-                state = attend_tile(query, state, rings, query_scale, None)[0]
+            attended = native.attend_row(query, rings, sizes, stand_ins, row, scale * LOG2_E, *turns)
         else:
-            total, total_max = totals.index(PART), state.row_max
-            total.store(state.acc)
-            for first in range(1, count, CHAINED_TILES):
-                for step in range(first, gl.minimum(first + CHAINED_TILES, count)):
-                    state = attend_tile(query, state, rings, _factor(*of_row, step, IN_GROUPS), None)[0]
-                total.store(_with_total(state.acc, state.row_max, total, total_max))
-                total_max = state.row_max
-                state = State(gl.zeros_like(state.acc), *state[1:])
+            query_scale = gl.load(scales.query + flat_head.to(gl.int64) * padded_queries + positions)
+            attended = eight_bit.attend_row(
+                query,
+                rings,
+                totals.index(PART),
+                sizes,
+                lists,
+                stand_ins,
+                scales,
+                row,
+                query_scale * (scale * LOG2_E),
+                *turns,
+            )
+        result, key_turn, value_turn = attended.result, attended.key_turn + IN_GROUPS, attended.value_turn
 
+        of_queries, is_real = flat_head.to(gl.int64) * sizes.query_tokens + positions, positions < sizes.query_tokens
         if IN_GROUPS:
-            bias_ptr = stand_ins.bias + row * sizes.stand_in_tiles * TILE
-            skipped_sum = gl.zeros_like(state.row_sum)
-            for tile in range(sizes.stand_in_tiles):
-                factor = _factor(*of_row, count + tile, True)
-                state, rescale, added = attend_tile(query, state, rings, factor, bias_ptr + tile * TILE)
-                skipped_sum = skipped_sum * rescale + added
-        else:
-            mbarrier.arrive(rings.query.empty.index(0))
-
-        weights = unpack(state.packed_weights, rings.value.tiles, state.acc)
-        acc = warpgroup_mma(weights, values_of(rings.value, state.value_turn), state.acc)
-        release(rings.value, state.value_turn)
-        key_turn, value_turn = state.key_turn + IN_GROUPS, state.value_turn + 1
-
-        result = acc * per_row(1 / state.row_sum, acc)
-        if scales is not None:
-            of_head = flat_head // sizes.heads_per_key * HEAD_DIM + channels
-            result = _with_total(acc, state.row_max, total, total_max) * per_row(1 / state.row_sum, acc)
-            result = result * gl.load(scales.value + of_head)[None, :] + gl.load(scales.value_mean + of_head)[None, :]
-        if IN_GROUPS:
-            of_queries = flat_head.to(gl.int64) * sizes.query_tokens + positions
-            damping = gl.load(stand_ins.damping + of_queries, mask=positions < sizes.query_tokens, other=0.0)
-            slope = acquire(rings.key, state.key_turn).slice(0, HEAD_DIM).permute((1, 0))
+            share = attended.skipped_share * gl.load(stand_ins.damping + of_queries, mask=is_real, other=0.0)
+            slope = acquire(rings.key, attended.key_turn).slice(0, HEAD_DIM).permute((1, 0))
             first_order = warpgroup_mma(query, slope, blank(query, HEAD_DIM), use_acc=False).to(gl.float32)
-            release(rings.key, state.key_turn)
-            mbarrier.arrive(rings.query.empty.index(0))
-            share = skipped_sum / state.row_sum * damping
+            release(rings.key, attended.key_turn)
+            release(rings.query, 0)
             if scales is not None:
-                slope_scales = scales.key + row * sizes.width + (count + sizes.stand_in_tiles) * GROUPS_PER_TILE
-                slope_scale = gl.full([HEAD_DIM], 0.0, gl.float32, gl.SliceLayout(0, OUTPUT))
-                for group in gl.static_range(HEAD_DIM // GROUP):
-                    slope_scale = gl.where(channels >= group * GROUP, gl.load(slope_scales + group), slope_scale)
-                first_order *= slope_scale[None, :]
-                first_order *= per_row(query_scale / (scale * LOG2_E), acc)
-            result += first_order * per_row(share, acc)
+                first_order *= _slope_scale(scales, sizes, row, first_order)
+                share *= query_scale
+            result += first_order * per_row(share, result)
         else:
-            lse = (state.row_max + gl.log2(state.row_sum) - (0 if scales is None else FP8_HEADROOM)) * LN_2
-            lse_ptr = output.lse + flat_head.to(gl.int64) * sizes.query_tokens + positions
-            gl.store(lse_ptr, gl.where(count > 0, lse, -float("inf")), mask=positions < sizes.query_tokens)
+            gl.store(output.lse + of_queries, gl.where(count > 0, attended.log_sum * LN_2, -float("inf")), mask=is_real)
             result = gl.where(count > 0, result, 0.0)
         _store(output, result, value_range, sizes, flat_head, first_query, count, IN_GROUPS)
         served += 1
