@@ -92,10 +92,11 @@ def test_a_skipped_step_computes_nothing_and_the_stats_count_both_kinds():
 
 
 def test_without_noise_levels_a_forecast_is_the_damped_line_and_nothing_is_repaid():
-    attention, outputs = SparseAttention(skip_steps=[2, 3]), []
-    for index in range(5):
-        attention.set_step(index, 5)
-        outputs.append(float(attention.forecast(lambda index=index: torch.tensor(10.0 * index))))
+    outputs = []
+    with SparseAttention(skip_steps=[2, 3]).run() as attention:
+        for index in range(5):
+            attention.set_step(index, 5)
+            outputs.append(float(attention.forecast(lambda index=index: torch.tensor(10.0 * index))))
     assert outputs == pytest.approx([0, 10, 17.5, 25, 40])
 
 
@@ -129,10 +130,23 @@ def test_nothing_comes_in_from_a_cancelled_run_or_another_shape():
     expected = sample(SparseAttention(skip_steps=25), towards_a_gaussian, steps=range(24, 50))
     assert torch.equal(sample(attention, towards_a_gaussian, steps=range(24, 50)), expected)
 
-    attention = SparseAttention(skip_steps=[3])
-    for index, size in enumerate([2, 2, 3, 3, 3]):
-        attention.set_step(index, 5)
-        assert len(attention.forecast(lambda size=size: torch.ones(size))) == size
+    with SparseAttention(skip_steps=[3]).run() as attention:
+        for index, size in enumerate([2, 2, 3, 3, 3]):
+            attention.set_step(index, 5)
+            assert len(attention.forecast(lambda size=size: torch.ones(size))) == size
+
+
+def test_outside_a_run_skipping_is_refused_before_anything_is_computed():
+    """Nothing there would show where a cancelled request stopped and another took up at the next step."""
+    attention = SparseAttention(skip_steps=25)
+    sample(attention, towards_a_gaussian)
+    attention.set_step(0, 50)
+    with pytest.raises(RuntimeError, match=r"inside `with attention.run\(\):`"):
+        attention.forecast(pytest.fail)
+
+    attention = SparseAttention()
+    attention.set_step(0, 50)
+    assert attention.forecast(lambda: "computed") == "computed"
 
 
 def test_requests_that_take_turns_in_runs_of_their_own_give_their_solo_results():

@@ -76,10 +76,15 @@ class SparseAttention:
         """The velocity to use in this step: what `compute()` returns, or on a skipped step a forecast of that.
 
         It may be a tensor, or a tuple or list of them. Each pass of a step needs a `branch` name of its own, which
-        tells apart guidance branches, windows and transformers.
+        tells apart guidance branches, windows and transformers. Under `skip_steps` it must be called inside `run`.
         """
         check_name("branch", branch)
         run = self._requests.current()
+        if self.config.skip_steps and not run.is_declared:
+            raise RuntimeError(
+                "under skip_steps, forecast() must be called inside `with attention.run():`. It sees no latents, so "
+                "nothing else tells one request's past outputs from another's"
+            )
         if (output := run.forecast(Branch(branch))) is not None:
             return output
         with run.own_pass():

@@ -103,9 +103,6 @@ class Run:
                 self.compute_every_step("the sampler goes back to earlier steps")
         if not is_same_schedule:
             self._reschedule(Schedule(self.config, total, sigmas, handover, self.schedule.may_skip), index)
-        # Only a loop that has named every step from the first is known to be one request.
-        if not self.is_declared and index not in (0, self.index + 1):
-            self.holdings.forget_named_branches()
         self.index, self.ended_at = index, None
         self._passes, self._passes_before = 0, self._passes or self._passes_before
         self._layer_counts |= self._layers_seen

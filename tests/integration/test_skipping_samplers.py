@@ -128,11 +128,12 @@ def test_on_a_pretrained_model_the_forecast_is_ahead_of_the_held_output():
         return (predicted - images) / (1 - sigmas[index])
 
     def sample(skip_steps):
-        attention = SparseAttention(sparsity=0, skip_steps=skip_steps)
         images = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)) / (signal + noise)[0]
-        for index in range(30):
-            attention.set_step(index, 30, sigmas=sigmas)
-            images = images + (sigmas[index + 1] - sigmas[index]) * attention.forecast(partial(velocity, images, index))
+        with SparseAttention(sparsity=0, skip_steps=skip_steps).run() as attention:
+            for index in range(30):
+                attention.set_step(index, 30, sigmas=sigmas)
+                found = attention.forecast(partial(velocity, images, index))
+                images = images + (sigmas[index + 1] - sigmas[index]) * found
         return images
 
     exact, forecast = sample(0), sample(18)

@@ -192,11 +192,11 @@ def test_the_scheduler_gets_the_forecast_of_the_guided_velocity(host, model):
         (_, wanted), (_, unwanted) = passes[index]
         return (2 * wanted - unwanted).reshape(given[0].shape)
 
-    attention = SparseAttention(**settings)
-    for index, velocity in enumerate(given):
-        attention.set_step(index, 12, pipeline.scheduler.sigmas, handover)
-        expected = attention.forecast(functools.partial(guided, index), branch=index >= (handover or 0))
-        torch.testing.assert_close(velocity, expected, atol=1e-4, rtol=1e-4)
+    with SparseAttention(**settings).run() as attention:
+        for index, velocity in enumerate(given):
+            attention.set_step(index, 12, pipeline.scheduler.sigmas, handover)
+            expected = attention.forecast(functools.partial(guided, index), branch=index >= (handover or 0))
+            torch.testing.assert_close(velocity, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_warm_up_runs_as_stock_with_no_warning(host):
