@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,3 +52,5 @@ def test_kernels_fit_shared_memory_and_a_new_length_compiles_nothing(arch, dtype
 def test_the_plain_kernel_fits_every_target_in_half_precision_and_in_8_bits(arch, precision):
     report = compile_for(arch, "bfloat16", 128, precision, "plain")
     assert [name for name, _ in report["shared_bytes"]] == ["_flash_attention"] * 2
+    if precision == "8bit":
+        assert report["products"] and all(re.search(r"\.s8\.s8|kind::i8", name) for name in report["products"])

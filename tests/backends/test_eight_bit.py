@@ -69,6 +69,20 @@ class TestEightBit(Contract):
         assert output.isfinite().all()
         self.assert_matches(output[:, :, others], masked_attention(query, key, value, mask)[0][:, :, others])
 
+    def test_a_long_flat_tail_beside_one_large_logit_is_kept(self):
+        """From the last key's origin every other weight would round to zero. Together they are a tenth of the sum."""
+        query, key, value = (0.1 * x for x in self.inputs(heads=1, query_tokens=128, key_tokens=8192))
+        gap = 11.3 * query.shape[3] ** 0.5
+        query[..., 0], key[:, :, -1, 0], value[:, :, -1] = 8, gap / 8, 1
+        expected = masked_attention(query, key, value, torch.ones(1, 1, 1, 64, dtype=torch.bool))[0]
+        assert 0.85 < expected.mean() < 0.95
+        assert (dense(query, key, value).float().cpu() - expected).norm() < 0.02 * expected.norm()
+
+    @pytest.mark.parametrize("gain", [1e2, 1e4, 1e6])
+    def test_huge_logits_give_the_value_of_the_nearest_key(self, gain):
+        _, key, value = self.inputs(heads=1)
+        self.assert_matches(dense(key * gain, key, value), value.float().cpu())
+
     def test_values_far_from_zero_keep_their_differences(self):
         query, key, value = self.inputs(dtype=torch.float16)
         expected, _ = masked_attention(query, key, value + 8, torch.ones(1, 2, 3, 3, dtype=torch.bool))
@@ -109,16 +123,6 @@ class TestPlainKernelOnAnyGpu(TestEightBit):
     @pytest.fixture(autouse=True)
     def as_if_ada(self, monkeypatch):
         monkeypatch.setattr("sparse_dit.backends.cuda.launch.capability", lambda device: (8, 9))
-
-
-def test_int8_weights_keep_a_long_flat_tail_beside_one_large_logit(monkeypatch):
-    """Each key weighs a thousandth of the first, so from that one's origin they would all round to zero."""
-    monkeypatch.setattr("sparse_dit.backends.cuda.launch.capability", lambda device: (8, 6))
-    query, key, value = 0.1 * torch.randn(3, 1, 1, 2048, 64, generator=torch.Generator().manual_seed(0))
-    query[..., 0], key[:, :, 0, 0], value[:, :, :1024], value[:, :, 0] = 8, 7, value[:, :, :1024] + 1, 3
-    inputs = [x.to(DEVICE, torch.float16) for x in (query[:, :, :128], key, value)]
-    mask = torch.ones(1, 1, 1, 16, dtype=torch.bool, device=DEVICE)
-    assert error_of(block_sparse_attention(*inputs, mask, backend="triton", precision="8bit"), *inputs) < 0.02
 
 
 def one_call(inputs, **settings):

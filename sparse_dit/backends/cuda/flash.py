@@ -79,17 +79,22 @@ def _absorb(logits, value, acc, origin, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _absorb_in_int8(logits, value, value_scale, acc, origin, row_max):
-    """As `_absorb`, but the origin follows each step's own largest logit, so that its weights use all of 0 to 127."""
-    peak = tl.max(logits, 1)
+def _absorb_in_int8(products, offset, factor, value, value_scale, acc, origin, row_max):
+    """As `_absorb`, for the logits `(products - offset) * factor`.
+
+    The origin follows each step's own largest logit, which weighs 127, so that every step uses all of INT8's range.
+    """
+    largest = tl.maximum(tl.max(products, 1), -1e30)
+    peak = (largest - offset) * factor
     row_max = tl.maximum(row_max, peak)
-    new_origin = tl.maximum(peak, row_max - ORIGIN_DEPTH) - _LOG2_127
-    # The rounding of a very large logit could take its weight past 127.
-    weights = tl.minimum(tl.exp2(logits - new_origin[:, None]), 127.0, tl.PropagateNan.ALL)
+    new_origin = tl.maximum(peak, row_max - ORIGIN_DEPTH)
+    # Subtracted before they are scaled, so that no rounding of a huge logit takes a weight past 127.
+    lift = tl.where(peak < new_origin, peak - new_origin, 0.0) + _LOG2_127
+    weights = tl.exp2((products - largest[:, None]) * factor[:, None] + lift[:, None])
     rescale = tl.exp2(origin - new_origin)
     # The keys are renumbered as the values are stored: see `quantise.to_value_bytes`.
-    QUERIES: tl.constexpr = logits.shape[0]
-    KEYS: tl.constexpr = logits.shape[1]
+    QUERIES: tl.constexpr = products.shape[0]
+    KEYS: tl.constexpr = products.shape[1]
     rounded = as_int8(weights).reshape(QUERIES, KEYS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(QUERIES, KEYS)
     added = _offset_product(rounded, value) * value_scale - value_scale * INTEGER_OFFSET
     return acc * rescale[:, None] + added, new_origin, rescale, tl.sum(weights, 1), row_max
@@ -149,7 +154,7 @@ def _flash_attention(
     value_ptr = tl.multiple_of(value_ptr + (batch * value_batch_stride + key_head * value_head_stride) * 8, 16)
     query = _load_tokens(query_ptr, tl.minimum(positions, query_tokens - 1), query_token_stride, HEAD_DIM)
     if scales is not None:
-        query_scale = tl.load(scales.query + flat_head * query_tiles * TILE + positions)[:, None]
+        query_scale = tl.load(scales.query + flat_head * query_tiles * TILE + positions)
         WINDOW: tl.constexpr = GROUP if IN_GROUPS else TILE
         first_window = key_head * (tl.cdiv(key_tokens, TILE) + stand_in_tiles) * (TILE // WINDOW)
 
@@ -177,8 +182,14 @@ def _flash_attention(
                 window = first_window + first_key // WINDOW
                 value_scale = tl.load(scales.value + window * HEAD_DIM + channels[None, :])
                 key_scale = tl.load(scales.key + (row * width + place // GROUP if IN_GROUPS else window))
-                factor = key_scale * (query_scale * (scale * LOG2_E))
-                logits = (_offset_product(query, tl.trans(key)) - INTEGER_OFFSET) * factor
+                logits = _offset_product(query, tl.trans(key))
+                offset, factor = INTEGER_OFFSET, key_scale * (query_scale * (scale * LOG2_E))
+                if STRETCH == 2:
+                    logits, offset, factor = (
+                        (logits - offset) * factor[:, None],
+                        0.0,
+                        tl.full([QUERIES], 1.0, tl.float32),
+                    )
             if STRETCH == 1:
                 logits = tl.where(columns[None, :] <= last_visible[:, None], logits, -float("inf"))
             if STRETCH == 2:
@@ -187,7 +198,9 @@ def _flash_attention(
             if scales is None:
                 acc, origin, rescale, added = _absorb(logits, value, acc, origin, PRECISION)
             else:
-                acc, origin, rescale, added, row_max = _absorb_in_int8(logits, value, value_scale, acc, origin, row_max)
+                acc, origin, rescale, added, row_max = _absorb_in_int8(
+                    logits, offset, factor, value, value_scale, acc, origin, row_max
+                )
             row_sum = row_sum * rescale + added
             if STRETCH == 2:
                 skipped_sum = skipped_sum * rescale + added
@@ -204,13 +217,13 @@ def _flash_attention(
             first_order = tl.dot(query, slope, input_precision=PRECISION)
         else:
             slope_scale = tl.load(scales.key + row * width + (bounds[3] + channels) // GROUP)[None, :]
-            first_order = tl.dot(query, slope).to(tl.float32) * slope_scale * query_scale
+            first_order = tl.dot(query, slope).to(tl.float32) * slope_scale * query_scale[:, None]
         damping = tl.load(stand_ins.damping + flat_head * query_tokens + positions, mask=real, other=0.0)
         output += first_order * (skipped_sum / row_sum * damping)[:, None]
         positions = tl.load(index_ptr + head * index_stride + positions, mask=real, other=0)
     else:
-        lse = tl.where(count > 0, (origin + tl.log2(tl.maximum(row_sum, 1e-30))) * LN_2, -float("inf"))
-        tl.store(lse_ptr + flat_head * query_tokens + positions, lse, mask=real)
+        lse = (origin + tl.log2(tl.maximum(row_sum, 1e-30)) - (0 if scales is None else _LOG2_127)) * LN_2
+        tl.store(lse_ptr + flat_head * query_tokens + positions, tl.where(count > 0, lse, -float("inf")), mask=real)
 
     if value_range is not None:
         low, high = (
