@@ -76,6 +76,14 @@ def test_another_prompt_that_resumes_from_the_same_seed_gets_its_own_blocks(host
 
 @each_host
 @either_way
+@pytest.mark.parametrize("negative", [(), (0,)], ids=["unguided", "guided"])
+def test_two_prompts_from_one_seed_in_lockstep_get_their_own_blocks(host, declared, negative):
+    requests = [Request(0, prompts=(prompt, *negative)) for prompt in (1, 2)]
+    assert_each_is_as_alone(host, declared, requests, [0, 1] * 6)
+
+
+@each_host
+@either_way
 def test_a_window_gives_what_it_would_without_the_others(host, declared):
     together, _ = alone(host, declared, Request(0, windows=3))
     assert torch.equal(together[:1], alone(host, declared, Request(0))[0])

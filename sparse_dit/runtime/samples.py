@@ -58,7 +58,7 @@ class Moment(NamedTuple):
     """Whether the host has said where the run starts and ends, so that no other request's pass can come."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Track:
     number: int
     """It stays while the track goes on with one prompt."""
@@ -72,6 +72,8 @@ class Track:
     """How far its values have moved since; infinite for a new track or a new prompt."""
     repeats: bool = False
     """Whether an earlier pass of the step had its prompt, and values near its own but not equal to them."""
+    has_equalled: bool = False
+    """Whether it has ever had the very values of another track. Then they do not depend on the prompt."""
 
 
 class Samples:
@@ -93,7 +95,7 @@ class Samples:
         # A sampler may replace all the noise in a step, and a prompt may change. A declared run is still one request.
         if track is None and now.is_declared and _has_no_windows(kin):
             track = next((each for each in waiting if each.row == row), None)
-        twin = next((each for each in in_this_step if _is_branch(each, rows, row, track is not None, now)), None)
+        twin = next((each for each in in_this_step if _is_branch(each, rows, row, track, now)), None)
         if twin is not None:
             sample = twin.sample
         elif track is not None and all(other.sample != track.sample for other in in_this_step):
@@ -105,6 +107,10 @@ class Samples:
         earlier = [] if twin else [each for each in in_this_step if each.rows is not rows]
         repeats = any(0 < _distance(each, rows, row) <= SECOND_EVALUATION for each in earlier)
         found = Track(number, sample, rows, row, now, None if track is None else track.seen.step, drift, repeats)
+        found.has_equalled = track is not None and track.has_equalled
+        for each in in_this_step:
+            if not (each.has_equalled and found.has_equalled) and _equal_share(each, rows, row) == 1:
+                each.has_equalled = found.has_equalled = True
         self.tracks = [*(each for each in self.tracks if each is not track), found]
         return found
 
@@ -118,17 +124,20 @@ class Samples:
         return [each for each in self.tracks if (each.rows.kind, each.rows.names[each.row], each.seen.total) == wanted]
 
 
-def _is_branch(twin: Track, rows: Rows, row: int, has_past: bool, now: Moment) -> bool:
+def _is_branch(twin: Track, rows: Rows, row: int, past: Track | None, now: Moment) -> bool:
     """Whether the row is another guidance branch of the sample that `twin`, seen in this step, belongs to."""
     in_one_pass, is_named = twin.rows is rows, rows.names[row] is not None
     if rows.sketch is None or twin.rows.sketch is None or (in_one_pass and is_named):
         return True
     # Until a step has moved them apart, two prompts that start from the same noise look like branches.
-    has_past = has_past or twin.previous_step is not None
+    has_past = past is not None or twin.previous_step is not None
     if not (is_named or has_past or (now.is_declared and not in_one_pass and twin.row == row)):
         return False
     if rows.likeness.equal_share:
-        return rows.sketch.equal_share(row, twin.rows.sketch, twin.row) >= rows.likeness.equal_share
+        return _equal_share(twin, rows, row) >= rows.likeness.equal_share
+    # Such prompts stay alike for many steps. But where values do not depend on the prompt, branches stay equal.
+    if not now.is_declared and (twin.has_equalled or (past is not None and past.has_equalled)):
+        return _equal_share(twin, rows, row) == 1
     return rows.sketch.distance(row, twin.rows.sketch, twin.row) <= rows.likeness.distance
 
 
@@ -149,6 +158,11 @@ def _distance(track: Track, rows: Rows, row: int) -> float:
     if mine is None or theirs is None:
         return 0.0
     return mine.distance(row, theirs, track.row) if mine.has_prompt_of(row, theirs, track.row) else math.inf
+
+
+def _equal_share(track: Track, rows: Rows, row: int) -> float:
+    mine, theirs = rows.sketch, track.rows.sketch
+    return 0.0 if mine is None or theirs is None else mine.equal_share(row, theirs, track.row)
 
 
 def _has_no_windows(kin: list[Track]) -> bool:

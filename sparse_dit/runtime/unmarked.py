@@ -44,7 +44,7 @@ class UnmarkedPasses:
         if self._open is not None and (self._batch != (transformer, names) or place in self._open.visits):
             self.end()
         if self._open is None:
-            self._open = Pass(run, transformer, describe)
+            self._open = Pass(run, transformer, describe, needs_past=not run.is_declared)
             run.count_pass()
         current = self._open
         current.describe, self._batch, self._latest = describe, (transformer, names), place
