@@ -50,6 +50,14 @@ def _key_scale(query, scales, lists, sizes, row, step, IN_GROUPS: gl.constexpr):
 
 
 @gluon.jit
+def _prefetch(pointer, count):
+    """Start fetching up to 1,024 of so many floats, which no other row reads."""
+    places = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * 8, count - 1)
+    fetch: gl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(fetch, "=r,l", [(pointer + places).to(gl.int64)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _origin(peak, row_max):
     """For a tile whose largest logit is `peak`. Also the new row maximum."""
     row_max = fp8.larger(row_max, peak)
@@ -119,6 +127,10 @@ def _with_total(acc, origin, total, total_origin):
 def attend_row(query, rings, total, sizes, lists, stand_ins, scales, row, query_scale, key_turn, value_turn):
     """`query_scale` includes the logits' own, in base 2."""
     IN_GROUPS: gl.constexpr = stand_ins is not None
+    if IN_GROUPS:
+        bias_ptr = stand_ins.bias + row.number * sizes.stand_in_tiles * TILE
+        _prefetch(scales.key + row.number * sizes.width, (row.count + sizes.stand_in_tiles + 1) * GROUPS_PER_TILE)
+        _prefetch(bias_ptr, sizes.stand_in_tiles * TILE)
     of_row = query, scales, lists, sizes, row
     factor, next_scale = (query_scale, _key_scale(*of_row, 0, IN_GROUPS)), _key_scale(*of_row, 1, IN_GROUPS)
     state = _first_tile(query, rings, factor, next_scale, row.last_visible, key_turn, value_turn)
@@ -134,7 +146,6 @@ def attend_row(query, rings, total, sizes, lists, stand_ins, scales, row, query_
             state = _next_tile(query, state, rings, query_scale, of_row, step, None)
     kept_sum, kept_origin = _row_sum(state), state.weights_origin
     if IN_GROUPS:
-        bias_ptr = stand_ins.bias + row.number * sizes.stand_in_tiles * TILE
         for tile in range(sizes.stand_in_tiles):
             state = _next_tile(query, state, rings, query_scale, of_row, row.count + tile, bias_ptr + tile * TILE)
     else:

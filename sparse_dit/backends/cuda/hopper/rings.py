@@ -79,10 +79,13 @@ def fill(ring, turn, descriptor, batch, head, groups):
 @gluon.jit
 def acquire(ring, turn):
     STAGES: gl.constexpr = ring.tiles.shape[0]
-    mbarrier.wait(ring.full.index(turn % STAGES), turn // STAGES & 1)
-    return ring.tiles.index(turn % STAGES)
+    # Unsigned, the division is one shift.
+    turn = gl.to_tensor(turn).to(gl.uint32)
+    stage = (turn % STAGES).to(gl.int32)
+    mbarrier.wait(ring.full.index(stage), (turn // STAGES & 1).to(gl.int32))
+    return ring.tiles.index(stage)
 
 
 @gluon.jit
 def release(ring, turn):
-    mbarrier.arrive(ring.empty.index(turn % ring.empty.shape[0]))
+    mbarrier.arrive(ring.empty.index(turn & (ring.empty.shape[0] - 1)))
