@@ -1,6 +1,6 @@
 """All that outlives a pass, and when it is freed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from sparse_dit.runtime.forecaster import Forecaster
 from sparse_dit.runtime.orders import OrderCache
@@ -62,11 +62,8 @@ class Holdings:
             if steps_before and not any(other.seen.step in steps_before for other in possible):
                 self.forget(own.__contains__)
 
-    def drop_orders_unless(self, transformer: Hashable) -> None:
-        self.orders.drop(lambda key, _: key.transformer != transformer)
-
     def drop_orders_if_alone(self) -> None:
-        """No sparse step is to come. Requests at other steps still need theirs."""
+        """No sparse step is to come, or another transformer takes over. Requests at other steps still need theirs."""
         if len({track.seen.step for track in self.samples.tracks}) == 1:
             self.orders = OrderCache()
 

@@ -72,13 +72,9 @@ class Pass:
         run: Run,
         transformer: Hashable,
         describe: Callable[[], Rows],
-        takes_over: bool = False,
         needs_past: bool = False,
     ) -> None:
-        """`takes_over` says that no other transformer of the run will be called again.
-
-        `needs_past` follows the rows through dense steps too, as rows without names need: see `samples`.
-        """
+        """`needs_past` follows the rows through dense steps too, as rows without names need: see `samples`."""
         self.run, self.transformer = run, transformer
         self.describe, self._needs_past = describe, needs_past
         self.visits: Counter[Place] = Counter()
@@ -86,9 +82,6 @@ class Pass:
         """If the first call went to the host's kernel, as every call no longer than it will: why, and its pairs."""
         self._rows: Rows | None = None
         self._tracks: list[Track] | None = None
-        if takes_over:
-            # One transformer's orders are close to the whole memory allowance.
-            run.holdings.drop_orders_unless(transformer)
 
     def end(self, failed: bool = False) -> None:
         if not failed and self._rows is not None:

@@ -127,7 +127,7 @@ class Attachment:
         self._route()
         arguments = self._parameters | dict(zip(self._parameters, args, strict=False)) | kwargs
         inputs = Inputs(self._runs[run].locator, arguments, loop)
-        pass_ = Pass(run, id(self), inputs.describe, loop is not None and loop.hands_over, not inputs.has_names)
+        pass_ = Pass(run, id(self), inputs.describe, needs_past=not inputs.has_names)
         ranks = ulysses.ranks_of(model, self.layers[0].module.processor)
         checkpointed = torch.is_grad_enabled() and getattr(model, "gradient_checkpointing", False)
         # A rank's layers are given only a piece of the sequence.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.progress import Loop, current_loop, notes_of_pipeline_call
-from sparse_dit.hosts.diffusers.sampling import has_made_one_step, read_sampling
+from sparse_dit.hosts.diffusers.sampling import Sampling, handover_of, has_made_one_step, read_sampling
 from sparse_dit.runtime.requests import Requests
 from sparse_dit.runtime.run import Run
 from sparse_dit.runtime.scopes import Caller, caller_of, find_caller, frames
@@ -52,6 +52,8 @@ class Follower:
                 self.run.next_chunk()
             if self.run.config.skip_steps:
                 self.loop.sampling = read_sampling(self.loop.pipe(), total)
+            else:
+                self.loop.sampling = Sampling(handover=handover_of(self.loop.pipe(), total))
         by_bar = NamedStep(index, total, self.loop.sampling.sigmas, self.loop.sampling.handover)
         if self._by_hand and named is None:
             return self.run

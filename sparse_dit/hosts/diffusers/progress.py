@@ -29,11 +29,9 @@ class Loop(Scope):
         """How many guidance branches the pipeline runs, if it is one of diffusers' own."""
         self.per_batch: int | None = None
         """The samples that its batch cycles through, where that is known."""
-        self.hands_over = getattr(getattr(pipe, "config", None), "boundary_ratio", None) is not None
-        """Its second transformer takes over from the first, which does not run again."""
         self.pipe = weakref.ref(pipe)
         self.sampling = Sampling()
-        """Read at the start of each chunk, if steps are to be skipped."""
+        """Read at the start of each chunk: all of it if steps are to be skipped, and otherwise the handover."""
         self.is_entered = False
         """Entered by `with` or iterated, so that whatever runs until it ends runs inside it."""
         self.chunk_steps: int | None = None
