@@ -6,6 +6,7 @@ With `plain` after that, it compiles only the plain attention kernel, with stand
 
 import json
 import os
+import re
 import sys
 import threading
 import types
@@ -105,4 +106,6 @@ if __name__ == "__main__":
         report["compiled_later"] = len(kernels) - first
     report["shared_bytes"] = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
     report["unfused"] = [kernel.name for kernel in kernels.values() if not kernel.metadata.enable_fp_fusion]
+    product = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S+")
+    report["products"] = sorted({name for kernel in kernels.values() for name in product.findall(kernel.asm["ptx"])})
     print(json.dumps(report))

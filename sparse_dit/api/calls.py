@@ -31,14 +31,17 @@ def attend_in_run(run: Run, query: Tensor, key: Tensor, value: Tensor, given: Ar
         kind = given.transformer, place, layouts[0].grid, tokens, query.shape[1], key.shape[2] == query.shape[2]
         return Rows((kind, key.shape[3]), names, sketch_projections(query, key, value, start, tokens), PROJECTIONS)
 
+    def attend_dense() -> Tensor:
+        if given.dense is None and given.mask is not None:
+            return torch_sdpa(
+                query, key, value, given.mask, scale=given.scale, enable_gqa=query.shape[1] != key.shape[1]
+            )
+        kernel = backends.load("torch") if given.dense is None else _HostKernel(given.dense, given.layout)
+        return engine.attend_dense(query, key, value, layouts, kernel, given.scale)
+
     passes = UnmarkedPasses.of(run)
     details = Details(lambda *_: passes.padded(layouts, given.mask), given.mask, given.scale, given.dense is not None)
-    output = passes.attend(run, (query, key, value), given.transformer, place, details, names, describe)
-    if output is None and given.dense is None and given.mask is not None:
-        output = torch_sdpa(query, key, value, given.mask, scale=given.scale, enable_gqa=query.shape[1] != key.shape[1])
-    elif output is None:
-        kernel = backends.load("torch") if given.dense is None else _HostKernel(given.dense, given.layout)
-        output = engine.attend_dense(query, key, value, layouts, kernel, given.scale)
+    output = passes.attend(run, (query, key, value), given.transformer, place, details, names, describe, attend_dense)
     return _swapped(output, given.layout)
 
 

@@ -37,8 +37,9 @@ class UnmarkedPasses:
         details: Details,
         names: Hashable,
         describe: Callable[[], Rows],
-    ) -> Tensor | None:
-        """As `Pass.attend`. `names` are those of the batch's rows."""
+        attend_dense: Callable[[], Tensor],
+    ) -> Tensor:
+        """As `Pass.attend`, with `attend_dense` for the host's kernel. `names` are those of the batch's rows."""
         # One place twice running may be one layer's branches, or its groups of heads. What follows is neither's.
         stands_alone = self._latest == place and self._batch == (transformer, names)
         if self._open is not None and (self._batch != (transformer, names) or place in self._open.visits):
@@ -49,7 +50,9 @@ class UnmarkedPasses:
         current = self._open
         current.describe, self._batch, self._latest = describe, (transformer, names), place
         try:
-            output = current.attend(*inputs, place, details)
+            # The end of the pass waits for its sketch, so the device must have its work by then.
+            if (output := current.attend(*inputs, place, details)) is None:
+                output = attend_dense()
         except BaseException:
             self.end(failed=True)
             raise
