@@ -1,12 +1,12 @@
 """From scores to kept blocks. Pure torch, with no host synchronisation and nothing that Ascend lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import block_lengths, block_means
+from sparse_dit.core.blocks import block_lengths, block_means, stretch, to_bits
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.memory import joined
@@ -106,7 +106,22 @@ def find_gains(rankings: Sequence[Ranking], budget: Budget) -> Gains | None:
     return Gains(gains, gains.flatten().sort(descending=True).values)
 
 
-def shared_counts(rankings: Sequence[Ranking], gains: Gains | None, keep: Tensor) -> list[Tensor]:
+def count_bought(gains: Gains, keep: Tensor) -> Tensor:
+    """Int32 [heads, whole rows]: how many of each row's gains are among the layer's best. Ties go to the first rows."""
+    threshold = gains.threshold(spare := gains.spare(keep))
+    tests = gains.of_rows > threshold, gains.of_rows == threshold
+    above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in tests)
+    tied_before = tied.cumsum(0, dtype=torch.int32) - tied
+    bought = above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
+    return bought.view(gains.of_rows.shape[:2])
+
+
+def shared_counts(
+    rankings: Sequence[Ranking],
+    gains: Gains | None,
+    keep: Tensor,
+    count: Callable[[Gains, Tensor], Tensor] = count_bought,
+) -> list[Tensor]:
     """For each chunk of a layer's heads, its rows' counts when the layer's blocks go where they remove most error.
 
     `keep`, int32 [1], is their mean, so the total is that of `even_counts`. Every row keeps its best block.
@@ -114,12 +129,7 @@ def shared_counts(rankings: Sequence[Ranking], gains: Gains | None, keep: Tensor
     heads = [len(each.scores) for each in rankings]
     counts = keep.float().repeat(sum(heads), rankings[0].scores.shape[1])
     if gains is not None:
-        threshold = gains.threshold(spare := gains.spare(keep))
-        tests = gains.of_rows > threshold, gains.of_rows == threshold
-        above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in tests)
-        tied_before = tied.cumsum(0, dtype=torch.int32) - tied
-        bought = above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
-        counts[:, : gains.of_rows.shape[1]] = bought.view(gains.of_rows.shape[:2]) + 1
+        counts[:, : gains.of_rows.shape[1]] = count(gains, keep) + 1
     return [_capped(chunk, ranking) for chunk, ranking in zip(counts.split(heads), rankings, strict=True)]
 
 
@@ -134,6 +144,12 @@ def keep_best(ranking: Ranking, counts: Tensor) -> Tensor:
     above, tied = ranking.scores > threshold, ranking.scores == threshold
     room = units - above.sum(-1, keepdim=True, dtype=torch.float32)
     return above | (tied & (tied.float().cumsum(-1) <= room))
+
+
+def keep_groups(ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """A `Selection`'s bits; and [heads, groups], each group's `share` summed over the rows that skip it."""
+    kept = stretch(keep_best(ranking, counts), share.shape[2] // ranking.scores.shape[2])
+    return to_bits(kept), torch.where(kept, 0.0, share).sum(1)
 
 
 def with_pins(chosen: Tensor, left: int, right: int) -> Tensor:

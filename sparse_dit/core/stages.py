@@ -12,7 +12,17 @@ from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
 from sparse_dit.core.sampled_rows import Ladder, ladder_errors
-from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass, select, with_pins
+from sparse_dit.core.selection import (
+    Gains,
+    Ranking,
+    Selection,
+    count_bought,
+    count_pairs,
+    keep_groups,
+    pooled_log_mass,
+    select,
+    with_pins,
+)
 
 
 class Stages:
@@ -53,6 +63,15 @@ class Stages:
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
         return scoring.mean_shares(query, mean_key, lift, own, scale)
+
+    def count_bought(self, gains: Gains, keep: Tensor) -> Tensor:
+        return count_bought(gains, keep)
+
+    def keep_groups(self, ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        return keep_groups(ranking, counts, share)
+
+    def find_outlier_limits(self, skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
+        return compensation.find_outlier_limits(skipped_share, key_variance, value_squares)
 
     def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
         return ladder_errors(call, self.gather_windows, key_order, limits, ladder)

@@ -17,7 +17,6 @@ from torch import Tensor
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import find_outlier_limits
 from sparse_dit.core.host_copy import HostCopy
 from sparse_dit.core.memory import joined, within_memory
 from sparse_dit.core.ordering.order import Order
@@ -61,7 +60,7 @@ def bounded_selection(
     is_met = ~(torch.addcmul(rounding.square(), errors, errors, value=growth**2) > bound**2)
     missed = (is_met.float().cumsum(0) == 0).sum(dtype=torch.int32)
     choice = HostCopy(missed, errors, rounding)
-    kept = select_best(scored, budget, torch.minimum(rungs.keeps[:1] + missed, rungs.keeps[-1:]))
+    kept = select_best(scored, stages, torch.minimum(rungs.keeps[:1] + missed, rungs.keeps[-1:]))
 
     extra_blocks, rounded = int(choice.read(0)), float(choice.read(2))
     if extra_blocks == len(errors):
@@ -83,7 +82,7 @@ def _rungs(budget: Budget, device: torch.device) -> Rungs:
 def _squared_errors(call: Call, stages: Stages, order: Order, scored: ScoredHeads, ladder: Ladder) -> Tensor:
     """As `Stages.ladder_errors`, over all the heads."""
     shares = joined([share.sum(1) for share in scored.shares])
-    limits = find_outlier_limits(shares, scored.key_variance, scored.value_squares)
+    limits = stages.find_outlier_limits(shares, scored.key_variance, scored.value_squares)
     sums = (
         stages.ladder_errors(part, order.key[heads], limits.of_heads(heads), Ladder(*(each[heads] for each in ladder)))
         for heads, part in call.head_chunks(stages.chunk_tokens // 2)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_dit.core.blocks import GROUP_SIZE, stretch, to_bits
+from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import OutlierLimits, find_outlier_limits
+from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.memory import joined
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
@@ -19,7 +19,6 @@ from sparse_dit.core.selection import (
     Selection,
     count_free_pairs,
     find_gains,
-    keep_best,
     rank,
     shared_counts,
 )
@@ -57,7 +56,7 @@ class Kept(NamedTuple):
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     """Heads are scored a chunk at a time, but the budget is shared out over all of them at once."""
     keep = order.key.new_full((1,), call.budget.keep)
-    return select_best(score_heads(call, stages, order), call.budget, keep).selection(call.budget)
+    return select_best(score_heads(call, stages, order), stages, keep).selection(call.budget)
 
 
 def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
@@ -69,18 +68,15 @@ def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
         rankings.append(ranking)
         shares.append(scores.share)
         value_squares = torch.addcmul(value.variance, value.mean, value.mean)[:, free].sum(-1)
-        sizes.append((key.variance[:, free], value_squares, scores.query_squares))
+        sizes.append((key.variance[:, free].contiguous(), value_squares, scores.query_squares))
     return ScoredHeads(rankings, shares, find_gains(rankings, budget), *map(joined, zip(*sizes, strict=True)))
 
 
-def select_best(scored: ScoredHeads, budget: Budget, keep: Tensor) -> Kept:
+def select_best(scored: ScoredHeads, stages: Stages, keep: Tensor) -> Kept:
     """`keep`, int32 [1], takes the place of the budget's, so that the device may choose it."""
-    counts, bits, skipped_shares = shared_counts(scored.rankings, scored.gains, keep), [], []
-    for ranking, share, chunk_counts in zip(scored.rankings, scored.shares, counts, strict=True):
-        kept = stretch(keep_best(ranking, chunk_counts), budget.unit // GROUP_SIZE)
-        bits.append(to_bits(kept))
-        skipped_shares.append(torch.where(kept, 0.0, share).sum(1))
-    limits = find_outlier_limits(joined(skipped_shares), scored.key_variance, scored.value_squares)
+    counts = shared_counts(scored.rankings, scored.gains, keep, stages.count_bought)
+    bits, skipped_shares = zip(*map(stages.keep_groups, scored.rankings, counts, scored.shares), strict=True)
+    limits = stages.find_outlier_limits(joined(skipped_shares), scored.key_variance, scored.value_squares)
     return Kept(joined(bits), joined(counts), limits)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -17,9 +16,7 @@ from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import QUERY_MEAN_WEIGHT, Side, metric_of
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index, take
-from sparse_dit.core.sampled_rows import Ladder
 from sparse_dit.core.stages import Stages
-from sparse_dit.methods.selecting import make_selection, rank_rows
 from sparse_dit.methods.slot import Slot
 from sparse_dit.runtime import engine
 from sparse_dit.runtime.route import resolve
@@ -104,7 +101,7 @@ def test_bf16_is_right_however_far_the_first_logits_lie_below_their_bound(bound_
 @pytest.mark.parametrize("case", ["text and padding", "dense rows", "large blocks"])
 def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(case):
     from sparse_dit.backends.triton.lists import list_groups
-    from sparse_dit.backends.triton.queries import gather_queries
+    from sparse_dit.backends.triton.queries import Rows, gather_queries
     from sparse_dit.backends.triton.windows import gather_windows
 
     (layout, settings), slot = CASES[case], Slot()
@@ -118,7 +115,7 @@ def test_a_tiles_bound_is_its_longest_query_times_the_longest_key_that_it_keeps(
     norms = take(query, query_index).norm(dim=-1), take(key, key_index).norm(dim=-1)
     keys = gather_windows(key, key_index, 64, None, key.new_empty(2, groups, 64), find_longest=True)
     longest = query.new_empty(2, budget.rows), keys.longest
-    gather_queries(query, query_index, row_size, squares=query.new_empty(2, budget.rows, 64), longest=longest[0])
+    gather_queries(query, query_index, row_size, Rows(query.new_empty(2, budget.rows, 64), longest=longest[0]))
     listed = list_groups(selection.bits, selection.counts, budget, groups + 4, None, *longest)
     for head, tile in itertools.product(*map(range, listed.bounds.shape)):
         kept = listed.lists.entries[head, tile, : 2 * listed.lists.counts[head, tile]].tolist()
@@ -131,61 +128,6 @@ def test_a_negative_scale():
     inputs, slot = on_device(clumped(640, heads=1)), Slot()
     plain = attend(inputs, Layout(640), "reference", slot, scale=-0.1).output
     torch.testing.assert_close(attend(inputs, Layout(640), "triton", slot, -0.1).output, plain, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("case", "dtype", "head_dim"),
-    [
-        ("text and padding", torch.float32, 64),
-        ("no grid", torch.float16, 128),
-        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
-        pytest.param("large blocks", torch.float16, 64, marks=pytest.mark.cuda),
-    ],
-    ids=str,
-)
-def test_scores_are_the_plain_ones(case, dtype, head_dim):
-    (layout, settings), backend = CASES[case], backends.load("triton")
-    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 1, head_dim), dtype))
-    config = SparseConfig(**settings)
-    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
-    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
-    # Two orders at once, as the probes give them.
-    order = torch.rand(2, layout.video_tokens, generator=torch.Generator().manual_seed(0)).argsort().int().to(DEVICE)
-    index = order.flip(0)[:, budget.free_queries] + layout.video_start
-    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
-    plain, fused = rank_rows(exact, Stages(), index, order), rank_rows(call, backend.stages(query), index, order)
-    tolerance = 1e-3 if dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(fused.scores, plain.scores, atol=1e-6, rtol=tolerance)
-    torch.testing.assert_close(fused.ranking.scores, plain.ranking.scores, atol=1e-6, rtol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("case", "dtype", "head_dim"),
-    [
-        ("text and padding", torch.float32, 64),
-        ("large blocks", torch.float16, 128),
-        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
-        pytest.param("no grid", torch.bfloat16, 64, marks=pytest.mark.cuda),
-    ],
-    ids=str,
-)
-def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
-    (layout, settings), backend, generator = CASES[case], backends.load("triton"), torch.Generator().manual_seed(0)
-    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
-    config, probes = SparseConfig(**settings), 100 if DEVICE == "cuda" else 5
-    budget = make_budget(
-        layout, layout.packed_tokens, config, config.block_shape or (128, 128), None if config.block_shape else 64
-    )
-    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
-    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
-    order = torch.rand(2, layout.video_tokens, generator=generator).argsort().int().to(DEVICE)
-    limits = make_selection(exact, Stages(), Order(order, order)).limits
-    scores = torch.rand(2, probes, (budget.free_keys.stop - budget.free_keys.start) // budget.unit, generator=generator)
-    least, rows = torch.tensor([torch.inf, 0.7, 0.3]).repeat(2, probes, 1), query[:, -probes - 20 : -20].contiguous()
-    ladder = Ladder(rows, rows.float().square(), *on_device((scores, least)))
-    plain = Stages().ladder_errors(exact, order, limits, ladder._replace(query=rows.float()))
-    fused = backend.stages(query).ladder_errors(call, order, limits, ladder)
-    torch.testing.assert_close(fused, plain, atol=0, rtol=1e-3 if dtype == torch.float32 else 2e-2)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_replayed_call_changes_no_bit(through_triton, settings):
     attend(seed=0)
     through_triton.clear()
     replayed = attend(seed=1)
-    assert not {"_gather_queries", "find_directions", "_merge_groups"} & set(through_triton)
+    assert not {"_gather_queries", "_to_int8", "find_directions", "_merge_groups"} & set(through_triton)
     with intercepting(Kernel.launch):
         assert torch.equal(replayed, attend(seed=1))
 

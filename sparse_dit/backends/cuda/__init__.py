@@ -13,6 +13,7 @@ from sparse_dit.core.operator import BlockShape
 from sparse_dit.core.stages import Stages
 
 HEAD_SIZES = (64, 128)
+FEW_QUERIES = 256
 INSTALLATION = (
     "Install torch 2.10 or later, which brings Triton on Linux. On Windows, also `pip install triton-windows`"
 )
@@ -69,6 +70,14 @@ class TritonBackend(Backend):
         from sparse_dit.backends.cuda.blocks import attend_masked
 
         return attend_masked(query, key, value, mask, block_shape, scale, causal, return_lse, self.precision == "8bit")
+
+    def dense(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # Probes are too few to fill the GPU. FlashAttention splits their keys, and is then twice as fast as cuDNN.
+        if query.is_cuda and query.shape[2] <= FEW_QUERIES and scale > 0:
+            inputs = torch.backends.cuda.SDPAParams(query, key, value, None, 0.0, False, True)
+            if torch.backends.cuda.can_use_flash_attention(inputs):
+                return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
+        return super().dense(query, key, value, scale)
 
     def eight_bit(self, query: Tensor) -> Backend | str:
         if query.dtype == torch.float32:

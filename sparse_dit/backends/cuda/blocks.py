@@ -8,8 +8,7 @@ from torch import Tensor
 
 from sparse_dit.backends.cuda.launch import Operands, Scales, attend_tiles, kernel_inputs, suits_hopper
 from sparse_dit.backends.devices import on_device
-from sparse_dit.backends.triton.quantise import empty_values, find_centres, in_order, to_key_bytes, to_value_bytes
-from sparse_dit.backends.triton.queries import gather_queries
+from sparse_dit.backends.triton.quantise import empty_values, find_centres, in_order, to_int8, to_value_bytes
 from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import TILE, TileLists, aligned, list_tiles
 from sparse_dit.backends.triton.windows import gather_values, gather_windows
@@ -117,8 +116,8 @@ def _attend_in_eight_bits(
     small_query = scratch(query, heads, query_tiles * size, head_dim, dtype=torch.int8)
     small_key = scratch(key, key_heads, key_tiles * size, head_dim, dtype=torch.int8)
     small_value, value_scales = empty_values(centres, key_tiles * size, size, in_fp8)
-    gather_queries(query, in_order(heads, queries, key.device), ordered=small_query, scales=query_scales)
-    to_key_bytes(key, key_index, centres, key_tiles, small_key, key_scales)
+    to_int8(query, in_order(heads, queries, key.device), centres, 0, small_query, query_scales)
+    to_int8(key, key_index, centres, key_tiles, small_key, key_scales)
     to_value_bytes(value, key_index, centres, small_value, value_scales)
     scales = Scales(query_scales, key_scales, value_scales, centres.value)
     operands = Operands(small_query[None], small_key[None], small_value[None], queries, keys, scales, value_range)

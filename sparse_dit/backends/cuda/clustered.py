@@ -9,8 +9,8 @@ from torch import Tensor
 from sparse_dit.backends.cuda.launch import Operands, Scales, StandInTables, attend_tiles, suits_hopper
 from sparse_dit.backends.triton.compensation import FreeGroups, find_bias, find_slope
 from sparse_dit.backends.triton.lists import list_groups
-from sparse_dit.backends.triton.quantise import empty_values, find_centres, to_key_bytes, to_value_bytes
-from sparse_dit.backends.triton.queries import Damping, gather_queries
+from sparse_dit.backends.triton.quantise import empty_values, find_centres, to_int8, to_value_bytes
+from sparse_dit.backends.triton.queries import Rows, gather_queries
 from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import TILE, aligned
 from sparse_dit.backends.triton.windows import gather_values, gather_windows
@@ -18,14 +18,6 @@ from sparse_dit.core.blocks import GROUP_SIZE, count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.selection import Selection
-
-
-class Rows(NamedTuple):
-    """As `gather_queries` fills them."""
-
-    squares: Tensor
-    damping: Tensor
-    longest: Tensor | None
 
 
 class Gathered(NamedTuple):
@@ -41,7 +33,7 @@ def gather(call: Call, query_index: Tensor, key_index: Tensor, limits: OutlierLi
     mean_key = key[:, keys : keys + groups]
     # Only bf16 weights have the range to use a bound on the logits.
     bounded = call.key.dtype == torch.bfloat16 and on_hopper
-    rows = _gather_rows(call, query_index, limits, query, None, bounded)
+    rows = _gather_rows(call, query_index, limits, query, bounded)
     values, value_range = gather_values(call.value, key_index, value[:, :keys], value[:, keys:], first_group)
     key_moments = gather_windows(call.key, key_index, GROUP_SIZE, key[:, :keys], mean_key, first_group, bounded)
     free = FreeGroups(key_moments, values, 0, limits)
@@ -59,7 +51,7 @@ def gather_in_eight_bits(
     query, key = _buffer(call, queries, torch.int8), _buffer(call, keys + groups + size, torch.int8)
     every_group, first_group = count_blocks(budget.key_tokens, GROUP_SIZE), budget.free_keys.start // GROUP_SIZE
     query_scales, key_scales = (scratch(limits.weight, heads, count) for count in (queries, key.shape[1] // GROUP_SIZE))
-    rows = _gather_rows(call, query_index, limits, query, query_scales, False)
+    rows = _gather_rows(call, query_index, limits, None, False)
     # The slope lies behind the mean keys, so that one launch quantises both.
     key_summaries, value_summaries = scratch(call.key, 2, heads, every_group + head_dim, head_dim).unbind()
     key_moments = gather_windows(call.key, key_index, GROUP_SIZE, None, key_summaries[:, :every_group])
@@ -70,8 +62,9 @@ def gather_in_eight_bits(
     centres = find_centres(key_moments, value_moments)
     value, value_scales = empty_values(centres, keys + groups, GROUP_SIZE, on_hopper)
     with_slope, without = _summary_rows(heads, first_group, limits.weight.shape[1], every_group, head_dim, key.device)
-    to_key_bytes(call.key, key_index, centres, keys // size, key, key_scales)
-    to_key_bytes(key_summaries, with_slope, centres, groups // size, key, key_scales, keys // size)
+    to_int8(call.query, query_index, centres, 0, query, query_scales)
+    to_int8(call.key, key_index, centres, keys // size, key, key_scales)
+    to_int8(key_summaries, with_slope, centres, groups // size, key, key_scales, keys // size)
     to_value_bytes(call.value, key_index, centres, value, value_scales)
     to_value_bytes(value_summaries, without, centres, value, value_scales, keys // size)
     scales = Scales(query_scales, key_scales, value_scales, centres.value)
@@ -79,24 +72,11 @@ def gather_in_eight_bits(
     return Gathered(Operands(query[None], key[None], value[None], *lengths, scales, value_range), rows, free)
 
 
-def _gather_rows(
-    call: Call, index: Tensor, limits: OutlierLimits, ordered: Tensor, scales: Tensor | None, find_longest: bool
-) -> Rows:
+def _gather_rows(call: Call, index: Tensor, limits: OutlierLimits, ordered: Tensor | None, find_longest: bool) -> Rows:
     squares = _buffer(call, call.budget.rows, torch.float32)
-    longest = scratch(squares, *squares.shape[:2]) if find_longest else None
-    damping = Damping(limits.key_variance, scratch(squares, *index.shape))
-    gather_queries(
-        call.query,
-        index,
-        call.budget.block_shape[0],
-        ordered=ordered,
-        scales=scales,
-        squares=squares,
-        longest=longest,
-        damping=damping,
-        scale=call.scale,
-    )
-    return Rows(squares, damping.factors, longest)
+    rows = Rows(squares, scratch(squares, *index.shape), scratch(squares, *squares.shape[:2]) if find_longest else None)
+    gather_queries(call.query, index, call.budget.block_shape[0], rows, ordered, limits.key_variance, call.scale)
+    return rows
 
 
 @functools.lru_cache(maxsize=16)
@@ -141,5 +121,6 @@ def _attend(
     listed = list_groups(bits, counts, call.budget, width, key_scales, rows.longest, groups.key.longest)
     if scales is not None and listed.key_scales is not None:
         operands = operands._replace(scales=scales._replace(key=listed.key_scales))
+    assert rows.damping is not None
     stand_ins = StandInTables(bias, rows.damping, listed.schedule, listed.bounds)
     attend_tiles(operands, listed.lists, call.output[None], call.scale, stand_ins=stand_ins, targets=query_index)

@@ -9,7 +9,8 @@ from sparse_dit.backends.cuda import clustered, launch
 from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.precompile import precompile
 from sparse_dit.backends.devices import on_device
-from sparse_dit.backends.triton import ordering, sampled_rows, scoring, selection, windows
+from sparse_dit.backends.triton import keeping, ordering, sampled_rows, scoring, selection, windows
+from sparse_dit.backends.triton.limits import find_outlier_limits
 from sparse_dit.backends.triton.quantise import in_order
 from sparse_dit.backends.triton.tiles import aligned
 from sparse_dit.core.blocks import count_blocks
@@ -20,7 +21,7 @@ from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
 from sparse_dit.core.sampled_rows import Ladder
 from sparse_dit.core.scoring import Scores
-from sparse_dit.core.selection import Selection, count_pairs, pooled_log_mass
+from sparse_dit.core.selection import Gains, Ranking, Selection, count_pairs, pooled_log_mass
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows
 
@@ -69,6 +70,18 @@ class FusedStages(Stages):
     def score(self, call: Call, query_index: Tensor, key_order: Tensor, key: Windows, value: Windows) -> Scores:
         with on_device(call.key):
             return scoring.score(_computable(call), query_index, key_order, key, value)
+
+    def count_bought(self, gains: Gains, keep: Tensor) -> Tensor:
+        with on_device(keep):
+            return keeping.count_bought(gains, keep)
+
+    def keep_groups(self, ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        with on_device(share):
+            return keeping.keep_groups(ranking, counts, share)
+
+    def find_outlier_limits(self, skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
+        with on_device(key_variance):
+            return find_outlier_limits(skipped_share, key_variance, value_squares)
 
     def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
         ladder = Ladder(launch.computable(ladder.query), *map(aligned, ladder[1:]))

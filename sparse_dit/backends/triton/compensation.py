@@ -167,8 +167,8 @@ def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor
         # Weighted differences can be too large or too small for fp16, and the interpreter has no bf16.
         OPERAND=tl.float32 if is_wide or interpreting() else tl.bfloat16,
         PRECISION=precision(call.key.dtype),
-        num_warps=8 if is_wide else 4,
-        num_stages=1 if is_wide else 3,
+        num_warps=8,
+        num_stages=1 if is_wide else 5,
     )
     _add_slopes[head_dim, heads](
         parts, count, target, target.stride(0), HEAD_DIM=head_dim, PARTS=triton.next_power_of_2(SLOPE_PARTS)

@@ -23,7 +23,8 @@ from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core.blocks import count_blocks
 
 FP8_MAX = tl.constexpr(448.0)
-TOKENS_PER_PROGRAM = 1024
+TOKENS_PER_PROGRAM, LEAST_PROGRAMS = 1024, 16
+"""For each head. A program loads the Hadamard matrix once, but one alone would be slow to go through the summaries."""
 
 
 class Centres(NamedTuple):
@@ -78,23 +79,8 @@ def _find_centres(
     tl.store(centres.value_scale + head * HEAD_DIM + channels, tl.maximum(largest / FP8_MAX, 1e-30))
 
 
-@triton.jit
-def store_int8(turned, target_ptr, scale_ptr, start, WINDOW: tl.constexpr):
-    """Turned tokens, from the target's token `start` on, with a scale for each WINDOW: one token, or all of them."""
-    STEP: tl.constexpr = turned.shape[0]
-    HEAD_DIM: tl.constexpr = turned.shape[1]
-    # A NaN reaches every channel of its token. Integers cannot carry it, so the scale does.
-    largest = tl.max(tl.abs(turned), 1)
-    largest = tl.where(largest == largest, tl.maximum(largest, 1e-15), float("inf"))
-    if WINDOW > 1:
-        largest = tl.max(largest, 0, keep_dims=True)
-    tl.store(scale_ptr + start // WINDOW + tl.arange(0, STEP // WINDOW), largest * (HEAD_DIM**-0.5 / 127))
-    offsets = (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    tl.store(target_ptr + offsets, as_int8(turned * (127 / largest)[:, None]))
-
-
 @kernel
-def _to_key_bytes(
+def _to_int8(
     tokens_ptr,
     head_stride: tl.int64,
     token_stride: tl.int64,
@@ -110,19 +96,31 @@ def _to_key_bytes(
     first_tile: tl.int32,
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     head, channels = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM)
     turn = tl.load(turn_ptr + channels[:, None] * HEAD_DIM + channels[None, :])
     centre = tl.load(centre_ptr + head * HEAD_DIM + channels)
     turned_centre = tl.sum(centre[:, None] * turn.to(tl.float32), 0)
-    for first in range(tl.program_id(0) * WINDOW, tl.cdiv(count, TILE) * TILE, tl.num_programs(0) * WINDOW):
-        positions = first + tl.arange(0, WINDOW)
+    for first in range(tl.program_id(0) * STEP, tl.cdiv(count, TILE) * TILE, tl.num_programs(0) * STEP):
+        positions = first + tl.arange(0, STEP)
         index = tl.load(index_ptr + head * index_stride + tl.minimum(positions, count - 1))
         tokens = tl.load(tokens_ptr + token_offsets(head, head_stride, index, token_stride, HEAD_DIM))
         turned = tl.dot(tokens, turn, input_precision=PRECISION)
         turned -= tl.where(first < centred_tiles * TILE, turned_centre, 0.0)[None, :]
-        store_int8(turned, target_ptr, scale_ptr, (head * target_tiles + first_tile) * TILE + first, WINDOW)
+        # A NaN reaches every channel of its token. Integers cannot carry it, so the scale does.
+        largest = tl.max(tl.abs(turned), 1)
+        largest = tl.where(largest == largest, tl.maximum(largest, 1e-15), float("inf"))
+        start = (head * target_tiles + first_tile) * TILE + first
+        if WINDOW > 1:
+            largest = tl.max(largest.reshape(STEP // WINDOW, WINDOW), 1)
+        tl.store(scale_ptr + start // WINDOW + tl.arange(0, STEP // WINDOW), largest * (HEAD_DIM**-0.5 / 127))
+        factor = 127 / largest
+        if WINDOW > 1:
+            factor = tl.broadcast_to(factor[:, None], (STEP // WINDOW, WINDOW)).reshape(STEP)
+        rounded = as_int8(turned * factor[:, None])
+        tl.store(target_ptr + (start + tl.arange(0, STEP))[:, None] * HEAD_DIM + channels[None, :], rounded)
 
 
 @kernel
@@ -173,7 +171,7 @@ def find_centres(keys: Moments, values: Moments) -> Centres:
     return centres
 
 
-def to_key_bytes(
+def to_int8(
     tokens: Tensor,
     index: Tensor,
     centres: Centres,
@@ -187,7 +185,9 @@ def to_key_bytes(
     Tokens are [heads, tokens, head_dim], and `index` lists those to take.
     """
     window = target.shape[1] // scales.shape[1]
-    _to_key_bytes[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
+    step, count = max(64, window), index.shape[1]
+    programs = max(count_blocks(count, TOKENS_PER_PROGRAM), min(count_blocks(count, step), LEAST_PROGRAMS))
+    _to_int8[programs, tokens.shape[0]](
         *_source(tokens, index),
         turn_ptr=hadamard(tokens.shape[2], tokens.dtype, tokens.device),
         centre_ptr=centres.key,
@@ -198,9 +198,10 @@ def to_key_bytes(
         first_tile=first_tile,
         HEAD_DIM=tokens.shape[2],
         WINDOW=window,
+        STEP=step,
         PRECISION=precision(tokens.dtype),
-        num_warps=window // 16,
-        num_stages=3 if window == 64 else 2,
+        num_warps=step // 16,
+        num_stages=3 if step == 64 else 2,
     )
 
 

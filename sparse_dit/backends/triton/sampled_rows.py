@@ -159,7 +159,7 @@ def _find_squares(call: Call, index: Tensor, limits: OutlierLimits, ladder: Ladd
         ByGroup(scratch(call.key, heads, probes, groups, head_dim), *tables),
         32 if is_wide else 64,
     )
-    shared = {"HEAD_DIM": head_dim, "PRECISION": precision(dtype), "num_stages": 1 if is_wide else 2}
+    shared = {"HEAD_DIM": head_dim, "PRECISION": precision(dtype), "num_stages": 1 if is_wide else 3}
     _attend_groups[count_blocks(probes, probes_per_program), count_blocks(groups, GROUPS_PER_PROGRAM.value), heads](
         *(ladder.query, probes, call.key, *vector_strides(call.key), call.value, *vector_strides(call.value)),
         *(index, index.stride(0), budget.key_tokens, by_group, call.scale),
@@ -181,6 +181,7 @@ def _find_squares(call: Call, index: Tensor, limits: OutlierLimits, ladder: Ladd
         key_variance_ptr=limits.key_variance,
         squares_ptr=squares,
         scale=call.scale,
-        STEP=32 if is_wide else 64,
+        STEP=32,
+        num_warps=2,
         **shared,
     )

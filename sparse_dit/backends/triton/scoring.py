@@ -12,12 +12,14 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.compensation import lift
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.queries import gather_queries
+from sparse_dit.backends.triton.limits import find_limit
+from sparse_dit.backends.triton.queries import Rows, gather_queries
 from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import GROUP, LOG2_E, finite, precision, token_offsets, vector_strides
-from sparse_dit.core import compensation, scoring
+from sparse_dit.core import scoring
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
+from sparse_dit.core.compensation import OUTLIER_KEYS
 from sparse_dit.core.scoring import Scores
 from sparse_dit.core.windows import Windows
 
@@ -25,7 +27,6 @@ SIDE = tl.constexpr(32)
 """Groups, or windows, that a program of the smaller kernels takes."""
 CHUNK = tl.constexpr(256)
 LEAST_SHARE = tl.constexpr(scoring.LEAST_SHARE)
-OUTLIER_KEYS = tl.constexpr(compensation.OUTLIER_KEYS)
 
 
 class KeyTables(NamedTuple):
@@ -74,21 +75,6 @@ def _tabulate_keys(
     positions = tl.program_id(0) * SIDE * GROUP + tl.arange(0, SIDE * GROUP)
     token = tl.load(index_ptr + head * index_stride + positions, positions < video_tokens, 0)
     tl.store(tables.own_group + head * video_tokens + token, positions // GROUP, positions < video_tokens)
-
-
-@kernel
-def _find_limit(sizes_ptr, groups: tl.int32, limit_ptr):
-    """As `outlier_limit`. Each size counts the smaller ones, by their bits, which also puts a NaN in some one place."""
-    head, group = tl.program_id(1).to(tl.int64), tl.program_id(0) * SIDE + tl.arange(0, SIDE)
-    size = tl.load(sizes_ptr + head * groups + group, group < groups, 0.0)
-    own, smaller = size.to(tl.int32, bitcast=True)[:, None], tl.zeros([SIDE], tl.int32)
-    for first in range(0, groups, CHUNK):
-        other = first + tl.arange(0, CHUNK)[None, :]
-        bits = tl.load(sizes_ptr + head * groups + other, other < groups, 0.0).to(tl.int32, bitcast=True)
-        is_before = (bits < own) | ((bits == own) & (other < group[:, None]))
-        smaller += tl.sum((is_before & (other < groups)).to(tl.int32), 1)
-    is_percentile = (smaller == (groups - 1) * 9 // 10) & (group < groups)
-    tl.store(limit_ptr + head + group * 0, tl.maximum(size * OUTLIER_KEYS, 1e-30), is_percentile)
 
 
 @kernel
@@ -246,7 +232,7 @@ def _score(
     tables = _key_tables(key_order, mean_key, key_variance, value_variance, dtype)
     windows = count_blocks(index.shape[1], GROUP.value)
     squares = scratch(mean_key, heads, windows, head_dim)
-    gather_queries(call.query, index, GROUP.value, squares=squares)
+    gather_queries(call.query, index, GROUP.value, Rows(squares))
     lifts, spreads, shares = (scratch(mean_key, heads, windows, groups) for _ in range(3))
     _find_lifts[count_blocks(windows, SIDE.value), count_blocks(groups, SIDE.value), heads](
         *(squares, windows, key_variance, budget.key_tokens, tables, lifts, spreads, call.scale),
@@ -271,7 +257,7 @@ def _score(
         GROUPS=32 if dtype == torch.float32 else 64,
         PRECISION=precision(dtype),
         num_warps=4,
-        num_stages=1 if dtype == torch.float32 else 3,
+        num_stages=1 if dtype == torch.float32 else 2,
     )
     _, rows, free_groups = scores.error.shape
     _score_rows[rows, count_blocks(free_groups, CHUNK.value), heads](
@@ -294,8 +280,7 @@ def _key_tables(
         scratch(mean_key, heads),
         scratch(order, *order.shape),
     )
-    grid = count_blocks(groups, SIDE.value), heads
-    _tabulate_keys[grid](
+    _tabulate_keys[count_blocks(groups, SIDE.value), heads](
         mean_key,
         key_variance,
         value_variance,
@@ -306,5 +291,5 @@ def _key_tables(
         tables,
         HEAD_DIM=head_dim,
     )
-    _find_limit[grid](tables.key_spread, groups, tables.limit)
+    find_limit(tables.key_spread, OUTLIER_KEYS, tables.limit)
     return tables

@@ -1,0 +1,110 @@
+"""The fused stages of a renewal compute what the plain ones define."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from backends.test_fused_stages import CASES, DEVICE, on_device
+from scenes import clumped
+
+from sparse_dit import SparseConfig, backends
+from sparse_dit.core.budget import Budget, make_budget
+from sparse_dit.core.call import Call
+from sparse_dit.core.layout import Border
+from sparse_dit.core.ordering.order import Order
+from sparse_dit.core.sampled_rows import Ladder
+from sparse_dit.core.selection import find_gains, rank
+from sparse_dit.core.stages import Stages
+from sparse_dit.methods.selecting import ScoredHeads, make_selection, rank_rows, select_best
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_dim"),
+    [
+        ("text and padding", torch.float32, 64),
+        ("no grid", torch.float16, 128),
+        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
+        pytest.param("large blocks", torch.float16, 64, marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def test_scores_are_the_plain_ones(case, dtype, head_dim):
+    (layout, settings), backend = CASES[case], backends.load("triton")
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 1, head_dim), dtype))
+    config = SparseConfig(**settings)
+    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    # Two orders at once, as the probes give them.
+    order = torch.rand(2, layout.video_tokens, generator=torch.Generator().manual_seed(0)).argsort().int().to(DEVICE)
+    index = order.flip(0)[:, budget.free_queries] + layout.video_start
+    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    plain, fused = rank_rows(exact, Stages(), index, order), rank_rows(call, backend.stages(query), index, order)
+    tolerance = 1e-3 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(fused.scores, plain.scores, atol=1e-6, rtol=tolerance)
+    torch.testing.assert_close(fused.ranking.scores, plain.ranking.scores, atol=1e-6, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "head_dim"),
+    [
+        ("text and padding", torch.float32, 64),
+        ("large blocks", torch.float16, 128),
+        pytest.param("video", torch.bfloat16, 128, marks=pytest.mark.cuda),
+        pytest.param("no grid", torch.bfloat16, 64, marks=pytest.mark.cuda),
+    ],
+    ids=str,
+)
+def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
+    (layout, settings), backend, generator = CASES[case], backends.load("triton"), torch.Generator().manual_seed(0)
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
+    config, probes = SparseConfig(**settings), 100 if DEVICE == "cuda" else 5
+    budget = make_budget(
+        layout, layout.packed_tokens, config, config.block_shape or (128, 128), None if config.block_shape else 64
+    )
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    order = torch.rand(2, layout.video_tokens, generator=generator).argsort().int().to(DEVICE)
+    limits = make_selection(exact, Stages(), Order(order, order)).limits
+    scores = torch.rand(2, probes, (budget.free_keys.stop - budget.free_keys.start) // budget.unit, generator=generator)
+    least, rows = torch.tensor([torch.inf, 0.7, 0.3]).repeat(2, probes, 1), query[:, -probes - 20 : -20].contiguous()
+    ladder = Ladder(rows, rows.float().square(), *on_device((scores, least)))
+    plain = Stages().ladder_errors(exact, order, limits, ladder._replace(query=rows.float()))
+    fused = backend.stages(query).ladder_errors(call, order, limits, ladder)
+    torch.testing.assert_close(fused, plain, atol=0, rtol=1e-3 if dtype == torch.float32 else 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "blocks", "units_per_block", "keep", "top_p"),
+    [
+        (5, 3, 2, 1, None),
+        (3, 291, 2, 150, None),
+        (3, 7, 1, 4, 0.3),
+        pytest.param(1100, 9, 2, 4, None, marks=pytest.mark.cuda),
+    ],
+)
+def test_the_selection_is_the_plain_one_with_many_ties(rows, blocks, units_per_block, keep, top_p):
+    generator, groups = torch.Generator().manual_seed(0), 2 * blocks
+    budget = Budget(128 * rows - 5, 128 * blocks + 1, (128, 128), Border(right=1), keep, top_p, shared=True)
+    scores = torch.randint(3, (2, rows, blocks * units_per_block), generator=generator)
+    sizes = (2, rows, groups), (2, groups, 64), (2, groups)
+    scores, shares, key_variance, value_squares = on_device(
+        [scores, *(torch.rand(size, generator=generator) for size in sizes)]
+    )
+    key_variance[:, 1] *= 100
+    rankings = [rank(head, head / head.sum(-1, keepdim=True), budget, units_per_block) for head in scores.split(1)]
+    shares = [head.clone() for head in shares.split(1)]
+    scored = ScoredHeads(rankings, shares, find_gains(rankings, budget), key_variance, value_squares, None)
+    plain, fused = (
+        select_best(scored, stages, scores.new_full((1,), keep, dtype=torch.int32))
+        for stages in (Stages(), backends.load("triton").stages(scores))
+    )
+    torch.testing.assert_close(fused, plain)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_dense_attention_of_a_few_probes(key_heads):
+    query, key, value = on_device(clumped(9000, heads=4), torch.bfloat16)
+    inputs = query[:, :, :256], key[:, :key_heads], value[:, :key_heads]
+    expected = backends.load("torch").dense(*(each.float() for each in inputs), 0.1)
+    assert (backends.load("triton").dense(*inputs, 0.1) - expected).norm() < 0.01 * expected.norm()
