@@ -141,6 +141,6 @@ def test_a_dense_call_in_8_bits_takes_fewer_heads_too(room_for):
     query, key, value = (x.to(DEVICE, torch.float16) for x in clumped(130, heads=4))
     inputs, settings = (query, key[:, :2], value[:, :2]), {"backend": "triton", "precision": "8bit", "min_tokens": 0}
     expected = sparse_attention(*inputs, sparsity=0, **settings)
-    seen = room_for(2, blocks, "_in_eight_bits", lambda query, *_: len(query))
+    seen = room_for(2, blocks, "_replay_in_eight_bits", lambda query, *_: len(query))
     assert torch.equal(sparse_attention(*inputs, sparsity=0, **settings), expected)
     assert seen == [4, 2, 2]
