@@ -60,10 +60,10 @@ def mag_cache(pipe: Any, threshold: float, **options: Any) -> None:
     pipe.transformer.enable_cache(diffusers.MagCacheConfig(threshold, num_inference_steps=STEPS, **options))
 
 
-def taylor_seer(pipe: Any, interval: int, **options: Any) -> None:
+def taylor_seer(pipe: Any, interval: int, opening: int = 5, **options: Any) -> None:
     # Its own patterns match no module of Wan's.
     modules = None if options["use_lite_mode"] else [r"blocks\.\d+\.(attn1|attn2|ffn)"]
-    fixed = {"disable_cache_before_step": 5, "disable_cache_after_step": STEPS - 1, "cache_identifiers": modules}
+    fixed = {"disable_cache_before_step": opening, "disable_cache_after_step": STEPS - 1, "cache_identifiers": modules}
     config = diffusers.TaylorSeerCacheConfig(interval, taylor_factors_dtype=torch.float32, **fixed, **options)
     pipe.transformer.enable_cache(config)
 
@@ -101,11 +101,12 @@ PEERS: dict[str, Callable[..., None]] = {
 FORMS = [
     *(Form("cache-dit", {"calibrator": name}, 0.1) for name in (None, "TaylorSeer", "DMD")),
     *(Form("cache-dit", {"calibrator": name, "on_our_steps": True}, (30, 40)) for name in ("TaylorSeer", "FoCa")),
-    Form("SeaCache", {"max_consecutive_cached": 2}, (0.15, 0.25)),
+    Form("SeaCache", {"max_consecutive_cached": 2}, (0.15, 0.19, 0.25)),
     *(Form("SeaCache", {"max_consecutive_cached": 0, "retention_steps": first}, 0.25) for first in (1, 6)),
     Form("SeaCache", {"max_consecutive_cached": 4, "retention_steps": 3, "cache_end_steps": 2}, 0.25),
     *(Form("MagCache", {"max_skip_steps": n, "retention_ratio": share}, 0.06) for n, share in ((6, 0.2), (3, 0.06))),
     *(Form("TaylorSeer", {"use_lite_mode": lite, "max_order": n}, (2, 3, 4)) for lite in (False, True) for n in (1, 2)),
+    Form("TaylorSeer", {"use_lite_mode": False, "max_order": 1, "opening": 11}, (3, 8)),
     Form("FirstBlockCache", {}, 0.1),
     Form(FEWER, {}, (33, 25, 17, 14)),
     Form(OURS, {}, (17, 25, 33, 36)),
