@@ -6,6 +6,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -186,13 +187,21 @@ def model_offload(pipe):
     return "accelerate.hooks.CpuOffload.pre_forward"
 
 
+def sequential_offload(pipe):
+    """What `enable_sequential_cpu_offload` does. That would name the device cpu:0, on which accelerate fails."""
+    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+    return "accelerate.hooks.set_module_tensor_to_device"
+
+
 def group_offload(pipe):
     pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="block_level", num_blocks_per_group=1)
     return "diffusers.hooks.group_offloading.ModuleGroup.onload_"
 
 
 @pytest.mark.parametrize("ours_first", [False, True], ids=["ours last", "ours first"])
-@pytest.mark.parametrize("offload", [model_offload, pytest.param(group_offload, marks=needs(0, 37))])
+@pytest.mark.parametrize(
+    "offload", [model_offload, sequential_offload, pytest.param(group_offload, marks=needs(0, 37))]
+)
 def test_offloading_neither_displaces_the_forecast_nor_moves_a_weight_for_it(offload, ours_first, monkeypatch):
     pipe, kwargs = build_least("hunyuan_video", 8)
     processor = skipping(pipe, skip_steps=[2, 5])
