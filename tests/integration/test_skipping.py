@@ -55,7 +55,7 @@ def test_a_users_loop_gives_through_the_processor_what_it_does_through_forecast(
         assert sparse.stats().forecast_passes == 5 * len(batches)
         return x
 
-    attention = SparseAttention(skip_steps=5)
-    expected = sample(attention, attention.forecast)
+    with SparseAttention(skip_steps=5).run() as attention:
+        expected = sample(attention, attention.forecast)
     with make_processor(sparsity=0, skip_steps=5).attached(model) as processor:
         assert torch.equal(sample(processor, lambda compute, branch: compute()), expected)
