@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparse_dit import SparseAttention, SparseConfig
+from sparse_dit.cache.forecast import MEMORY, History, Step
 from sparse_dit.config import make_config
 from sparse_dit.runtime.schedule import Schedule
 
@@ -78,9 +79,29 @@ def towards_a_gaussian(x, sigma):
 def test_repaying_brings_the_latent_far_closer_than_the_forecast_alone(monkeypatch):
     exact = sample(SparseAttention(), towards_a_gaussian)
     repaid = sample(SparseAttention(skip_steps=25), towards_a_gaussian)
-    monkeypatch.setattr("sparse_dit.cache.forecast.History._debt", lambda self, step, velocity: 0 * velocity)
+    record = History.record
+    monkeypatch.setattr(History, "record", lambda self, step, velocity, repay: record(self, step, velocity, False))
     unpaid = sample(SparseAttention(skip_steps=25), towards_a_gaussian)
     assert (repaid - exact).abs().max() < 0.5 * (unpaid - exact).abs().max()
+
+
+@quick
+@given(skipped=st.sets(st.integers(2, 18)), shift=st.floats(1, 17))
+def test_each_step_leaves_the_latent_at_its_mean_given_every_computed_output(skipped, shift):
+    """The filter against its definition: a Gaussian process, conditioned on the whole past at once."""
+    steps = [Step(level, then - level) for level, then in itertools.pairwise(shifted(20, shift))]
+    times, sizes = torch.tensor([(step.time, step.size) for step in steps], dtype=torch.float64).T
+    middles, rises = (times[1:] + times[:-1]) / 2, times.diff() * torch.ones(20, 19).tril(-1)
+    covariance = rises @ (-(middles[:, None] - middles).abs() / MEMORY).exp() @ rises.T
+    outputs, history, latent, seen = torch.randn(20, generator=torch.Generator().manual_seed(0)), History(), 0, []
+    for index, (step, output) in enumerate(zip(steps, outputs, strict=True)):
+        used = history.forecast(step) if index in skipped else history.record(step, output, repay=True)
+        latent += step.size * float(output if used is None else used)
+        seen += [index] * (index > 0 and index not in skipped)
+        changes = torch.linalg.solve(covariance[seen][:, seen], (outputs[seen] - outputs[0]).double())
+        means = outputs[0] + covariance[:, seen] @ changes
+        assert latent == pytest.approx(float((sizes * means)[: index + 1].sum()), abs=1e-4)
+        assert (used is None) == skipped.isdisjoint({index - 2, index - 1, index})
 
 
 def test_a_skipped_step_computes_nothing_and_the_stats_count_both_kinds():
@@ -91,13 +112,14 @@ def test_a_skipped_step_computes_nothing_and_the_stats_count_both_kinds():
     assert "17 computed, 33 forecast" in str(attention.stats())
 
 
-def test_without_noise_levels_a_forecast_is_the_damped_line_and_nothing_is_repaid():
+def test_without_noise_levels_a_forecast_follows_a_fading_slope_and_nothing_is_repaid():
     outputs = []
-    with SparseAttention(skip_steps=[2, 3]).run() as attention:
-        for index in range(5):
-            attention.set_step(index, 5)
+    with SparseAttention(skip_steps=[20, 21]).run() as attention:
+        for index in range(40):
+            attention.set_step(index, 40)
             outputs.append(float(attention.forecast(lambda index=index: torch.tensor(10.0 * index))))
-    assert outputs == pytest.approx([0, 10, 17.5, 25, 40])
+    last, first, second, *after = outputs[19:]
+    assert 5 < second - first < first - last < 10 and after == list(range(220, 400, 10))
 
 
 def test_branches_forecast_apart_add_up_to_the_forecast_of_their_guided_sum():
@@ -130,7 +152,7 @@ def test_nothing_comes_in_from_a_cancelled_run_or_another_shape():
     expected = sample(SparseAttention(skip_steps=25), towards_a_gaussian, steps=range(24, 50))
     assert torch.equal(sample(attention, towards_a_gaussian, steps=range(24, 50)), expected)
 
-    with SparseAttention(skip_steps=[3]).run() as attention:
+    with pytest.warns(UserWarning, match="no pass was forecast"), SparseAttention(skip_steps=[3]).run() as attention:
         for index, size in enumerate([2, 2, 3, 3, 3]):
             attention.set_step(index, 5)
             assert len(attention.forecast(lambda size=size: torch.ones(size))) == size

@@ -1,20 +1,25 @@
 """Forecasts a flow's velocity over skipped steps, and repays the forecast's error at the next computed step.
 
-A skipped step continues the line through the last two computed velocities, damped. The next computed step shows what
-the skipped ones should have been: the line between the computed steps on either side. The *debt* is the latent's
-resulting error. It is added to that step's velocity, so that the scheduler itself repairs the latent.
+It is a Kalman filter, whose clock is the logarithm of the signal-to-noise ratio. The velocity has a slope, which fades
+and is renewed at random. A skipped step follows that slope. The next computed step shows how far off the forecast has
+come, and so what the steps before it should have been. The *debt* is the latent's resulting error. It is added to that
+step's velocity, so that the scheduler itself repairs the latent.
 
 Every output is a weighted sum of stored ones, with weights that depend on the noise levels alone. So nothing waits for
 the device, ranks cannot disagree, and each guidance branch can be forecast by itself.
 """
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-DAMPING = 0.75
-"""The share of the line's slope that a forecast follows."""
+MEMORY = 0.6
+"""The time on the clock in which a slope fades to 1/e of itself."""
+LEAST_SIGNAL = 0.02
+"""Keeps the clock finite at pure noise."""
 
 
 class Step(NamedTuple):
@@ -22,50 +27,72 @@ class Step(NamedTuple):
     size: float
     """The next noise level less this one, which is negative."""
 
+    @property
+    def time(self) -> float:
+        return math.log((1 - self.sigma + LEAST_SIGNAL) / self.sigma)
 
-class _Known(NamedTuple):
-    sigma: float
-    velocity: Tensor
+
+class _Weights:
+    """The filter's part on the host. It is told each step in turn, and sees no output."""
+
+    def __init__(self, first: Step) -> None:
+        self._step, self._span = first, math.inf
+        self._covariance = np.zeros((3, 3))
+        """Of the errors in the latent, the velocity and the slope."""
+        self._steps_ahead = 0
+        self.reach, self.fade = 0.0, 1.0
+        """Since the last computed step, the velocity has moved by `reach` slopes, and the slope shrunk to `fade`."""
+
+    def advance(self, step: Step) -> None:
+        span = step.time - self._step.time
+        fade = math.exp(-(self._span + span) / (2 * MEMORY))
+        carried = np.array([[1, self._step.size, 0], [0, 1, span * fade], [0, 0, fade]])
+        renewed = np.array([0, span, 1])
+        self._covariance = carried @ self._covariance @ carried.T + (1 - fade**2) * np.outer(renewed, renewed)
+        self._step, self._span, self._steps_ahead = step, span, self._steps_ahead + 1
+        self.fade *= fade
+        self.reach += span * self.fade
+
+    def observe(self) -> tuple[float, float]:
+        """This step is computed. Returns how far off the latent and the slope are, per unit of the velocity's miss."""
+        gains = self._covariance[1] / self._covariance[1, 1]
+        self._covariance -= np.outer(gains, self._covariance[1])
+        if self._steps_ahead == 1:
+            # Two computed steps in a row give the slope exactly. Rounding must not leave a trace of debt.
+            self._covariance[:] = 0
+        self._steps_ahead, self.reach, self.fade = 0, 0.0, 1.0
+        return float(gains[0]), float(gains[2])
 
 
 class History:
-    """One output of one guidance branch. It holds two float32 copies of that output."""
+    """One output of one guidance branch. It holds two float32 tensors of that size: the velocity and its slope."""
+
+    _velocity: Tensor
+    _slope: Tensor
+    _weights: _Weights
 
     def __init__(self) -> None:
-        self._known: list[_Known] = []
-        self._skipped: list[Step] = []
+        self._computed = 0
 
     @property
     def can_forecast(self) -> bool:
-        return len(self._known) == 2
+        return self._computed >= 2
 
     def forecast(self, step: Step) -> Tensor:
         """The float32 velocity of a skipped step."""
-        self._skipped.append(step)
-        before, last = self._known
-        return torch.lerp(last.velocity, before.velocity, -self._reach(step))
+        self._weights.advance(step)
+        return torch.add(self._velocity, self._slope, alpha=self._weights.reach)
 
     def record(self, step: Step, velocity: Tensor, repay: bool) -> Tensor | None:
         """Take in a computed step. Returns the float32 velocity to use in its place, or None if nothing is owed."""
-        velocity, repaid = velocity.detach().to(torch.float32, copy=True), None
-        if self._skipped and repay:
-            debt = self._debt(step, velocity)
-            # The model saw a latent that lacked the debt, which would have moved its output by about this.
-            velocity.add_(debt, alpha=1 / step.sigma)
-            repaid = torch.add(velocity, debt, alpha=1 / step.size)
-        self._known, self._skipped = [*self._known[-1:], _Known(step.sigma, velocity)], []
-        return repaid
-
-    def _reach(self, step: Step) -> float:
-        """A forecast is the last velocity, plus this many times its difference from the one before."""
-        before, last = self._known
-        return DAMPING * (step.sigma - last.sigma) / (last.sigma - before.sigma)
-
-    def _debt(self, step: Step, velocity: Tensor) -> Tensor:
-        """Over the skipped steps, the sum of each one's size times what it should have returned less what it did."""
-        before, last = self._known
-        new = sum(each.size * (each.sigma - last.sigma) / (step.sigma - last.sigma) for each in self._skipped)
-        old = sum(each.size * self._reach(each) for each in self._skipped)
-        debt = (velocity - last.velocity).mul_(new).sub_(last.velocity - before.velocity, alpha=old)
-        # The line ends at the moved velocity, which depends on the debt in turn.
-        return debt.div_(1 - new / step.sigma)
+        velocity = velocity.detach().to(torch.float32, copy=True)
+        self._computed += 1
+        if self._computed == 1:
+            self._velocity, self._slope, self._weights = velocity, torch.zeros_like(velocity), _Weights(step)
+            return None
+        self._weights.advance(step)
+        miss = (velocity - self._velocity).sub_(self._slope, alpha=self._weights.reach)
+        slope = self._slope * self._weights.fade
+        latent_gain, slope_gain = self._weights.observe()
+        self._velocity, self._slope = velocity, slope.add_(miss, alpha=slope_gain)
+        return torch.add(velocity, miss, alpha=latent_gain / step.size) if repay and latent_gain else None

@@ -65,7 +65,7 @@ def holding():
     """Within it, a skipped step repeats the last computed velocity, and nothing is repaid."""
     record = History.record
     with (
-        mock.patch.object(History, "_reach", lambda *_: 0.0),
+        mock.patch.object(History, "forecast", lambda self, step: self._velocity.clone()),
         mock.patch.object(History, "record", lambda self, step, velocity, repay: record(self, step, velocity, False)),
     ):
         yield
