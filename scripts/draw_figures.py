@@ -1,5 +1,9 @@
-"""Draws the manual's pictures of the demo model into docs/figures: the clip dense and sparse, and one head's blocks."""
+"""Draws the manual's pictures into docs/figures.
 
+`demo` is the demo model's clip dense and sparse, and one head's blocks. `peers` is the plot of peers.csv there.
+"""
+
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +25,7 @@ from sparse_dit.demo.pipeline import FRAMES, HEIGHT, PATCH, WIDTH, DemoPipeline
 from sparse_dit.methods.clustered import current_order
 from sparse_dit.methods.selecting import make_selection
 from sparse_dit.methods.slot import Slot
+from sparse_dit.tools.kernels.report import read_rows, save_peer_plot
 from sparse_dit.tools.measuring.baseline import intercept
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "figures"
@@ -54,7 +59,13 @@ def draw_blocks(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> 
     figure.savefig(FOLDER / "blocks.png", dpi=110)
 
 
-def main() -> None:
+def draw_peers() -> None:
+    rows, conditions = read_rows(FOLDER / "peers.csv")
+    heading = "One attention call on the demo model's inputs. {device}, {versions}, {dtype}".format_map(conditions)
+    save_peer_plot(FOLDER / "peers.png", rows, heading)
+
+
+def draw_demo() -> None:
     pipe, heads = DemoPipeline.load(), []
 
     def record(call: Any) -> torch.Tensor:
@@ -71,6 +82,15 @@ def main() -> None:
     pairs = np.concatenate([dense, np.ones_like(dense[:, :, :4]), sparse], axis=2)
     frames = [Image.fromarray((pair * 255).round().astype(np.uint8).repeat(2, 0).repeat(2, 1)) for pair in pairs]
     frames[0].save(FOLDER / "dense-and-sparse.gif", save_all=True, append_images=frames[1:], duration=125, loop=0)
+
+
+def main() -> None:
+    figures = {"demo": draw_demo, "peers": draw_peers}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=list(figures))
+    only = parser.parse_args().only
+    for name in [only] if only else figures:
+        figures[name]()
 
 
 if __name__ == "__main__":

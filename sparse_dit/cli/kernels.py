@@ -8,6 +8,7 @@ from pathlib import Path
 from sparse_dit.cli.measuring import announce, show
 from sparse_dit.config import BLOCK_SIZES, SparseConfig, make_config, parse_block_shape
 from sparse_dit.text import parsing
+from sparse_dit.text.errors import InputError
 from sparse_dit.tools.kernels.shapes import PARTS, PRESETS, Sweep, parse_shape
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.output.names import claim_free
@@ -25,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--sparsity", "SHARE", f"default: {' '.join(_SPARSITIES)}; on a CPU {' '.join(_FEWER_SPARSITIES)}")
     add_list("--block-shape", "QxK", "such as 128x512, or `all` for the 16 (default: the back end's best)")
     add_list(
-        "--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods, and flex and runs or on a CPU tiles)"
+        "--parts", "PART", f"of {', '.join(PARTS)} (default: operator, methods, with flex, runs and peers on CUDA)"
     )
     add_list("--config", "NAME", "named configs or files whose whole runs to time (default: default fast turbo)")
     parser.add_argument(
-        "--precision", default="native", help="native or 8bit, for all parts but runs (default: native)"
+        "--precision", default="native", help="native or 8bit, for all parts but runs and peers (default: native)"
     )
     parser.add_argument("--attention", default="full", help="full, causal or both (default: full)")
     parser.add_argument("--border", action="store_true", help="pin the first frame and the tail, as keys and queries")
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     used = "torch", *{"cuda": ("triton", "cudnn"), "cpu": ("llvmlite",)}.get(device.type, ("torch-npu",))
     versions = ", ".join(f"{name} {record['versions'][name]}" for name in used if record["versions"].get(name))
     name = record["device_name"] + (f" ({record['cpu_threads']} threads)" if device.type == "cpu" else "")
-    heading = f"{name}, {versions}, {dtype}, random inputs; ordering averaged over a {sweep.steps}-step run"
+    heading = f"{name}, {versions}, {dtype}; ordering averaged over a {sweep.steps}-step run"
     conditions = {"device": name, "versions": versions, "dtype": dtype, "steps": sweep.steps, "border": sweep.border}
 
     rows: list[Row] = []
@@ -79,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
         announce(f"{row.shape} {row.name}{'' if row.sparsity is None else f' at {row.sparsity}'}: {result}")
     report.save_plot(folder, rows, heading)
     report.save_stage_plot(folder, rows, heading)
+    report.save_peer_plot(folder / "peers.png", rows, heading)
     show(f"{heading}\n\n{report.table(rows)}\n\nThe table, a CSV and a plot are in {folder}")
     return int(any(row.wrong for row in rows))
 
@@ -88,7 +90,7 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
     default_parts = [
         "operator",
         "methods",
-        *{"cuda": ["flex", "runs"], "npu": ["runs"], "cpu": ["tiles"]}.get(device_type, []),
+        *{"cuda": ["flex", "runs", "peers"], "npu": ["runs"], "cpu": ["tiles"]}.get(device_type, []),
     ]
     configs = tuple(dict.fromkeys(args.config or ("default", "fast", "turbo")))
     sparsities = args.sparsity or (_FEWER_SPARSITIES if small else _SPARSITIES)
@@ -96,15 +98,19 @@ def _sweep(args: argparse.Namespace, device_type: str) -> Sweep:
     for text in args.block_shape or [None]:
         every = [(rows, columns) for rows in BLOCK_SIZES for columns in BLOCK_SIZES]
         block_shapes += every if str(text).lower() == "all" else [parse_block_shape(text)]
+    causal = _MASKS[parsing.parse_choice("--attention", args.attention, list(_MASKS))]
+    parts = tuple(
+        parsing.parse_choice("--parts", part, PARTS)
+        for part in args.parts or (["runs"] if args.config else default_parts)
+    )
+    if args.parts and "peers" in parts and all(causal):
+        raise InputError("the peers are compared on full attention only; leave out --attention causal")
     return Sweep(
         shapes=tuple(dict.fromkeys(map(parse_shape, args.shape or ["small" if small else "wan-1.3b"]))),
         block_shapes=tuple(dict.fromkeys(block_shapes)),
         sparsities=tuple(SparseConfig().replace(sparsity=text).sparsity for text in sparsities),
-        causal=_MASKS[parsing.parse_choice("--attention", args.attention, list(_MASKS))],
-        parts=tuple(
-            parsing.parse_choice("--parts", part, PARTS)
-            for part in args.parts or (["runs"] if args.config else default_parts)
-        ),
+        causal=causal,
+        parts=parts,
         border=args.border,
         backend=SparseConfig(backend=args.backend).backend,
         steps=parsing.parse_at_least("--steps", args.steps or (20 if small else 50), 2),

@@ -71,6 +71,8 @@ def _whole_call(bench: Bench, row: Row, config: SparseConfig) -> Row:
     total, inputs = bench.sweep.steps, (bench.query, bench.key, bench.value)
     steps = config.sparse_steps(total)[: 1 if config.method == "pooled" else None]
     run = functools.partial(run_layer, SparseAttention(config), inputs, bench.shape.layout, steps, total, 1)
+    if not row.wrong:
+        run()
     return bench.timed(row, run, calls_within=len(steps))
 
 

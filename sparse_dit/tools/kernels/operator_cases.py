@@ -1,7 +1,6 @@
 """Attention over random blocks: the operator, FlexAttention beside it, and the portable back end's tile sizes."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -72,21 +71,6 @@ def operator_rows(bench: Bench, block_shape: BlockShape | None, sparsity: float)
             yield checked(replace(base, name=f"tiles of {keys} keys", implementation="torch"), _first(attend))
 
 
-def sage_rows(bench: Bench) -> Iterator[Row]:
-    """SageAttention, where it is installed. It is dense but in 8 bits, so it is shown and is not the baseline."""
-    if not bench.query.is_cuda or importlib.util.find_spec("sageattention") is None:
-        return
-    row = Row(str(bench.shape), bench.causal, "dense", "SageAttention", achieved_sparsity=0.0, precision="8bit")
-    try:
-        sage = importlib.import_module("sageattention").sageattn
-        attend = functools.partial(sage, bench.query, bench.key, bench.value, is_causal=bench.causal)
-        attend()
-    except (ImportError, AssertionError, RuntimeError, ValueError) as error:
-        yield replace(row, note=f"cannot run: {error_line(error)}")
-    else:
-        yield bench.timed(row, attend)
-
-
 def naive_row(bench: Bench) -> Row:
     """Dense attention that holds each head's whole matrix of logits."""
     row = Row(str(bench.shape), bench.causal, "naive", "torch", achieved_sparsity=0.0)
@@ -100,6 +84,7 @@ def naive_row(bench: Bench) -> Row:
                 logits.masked_fill_(torch.ones_like(logits, dtype=torch.bool).triu_(1), -math.inf)
             torch.mm(logits.softmax(-1), value)
 
+    attend()
     return bench.timed(row, attend)
 
 

@@ -1,8 +1,9 @@
 """The benchmark's results as a table, a CSV and a plot."""
 
+import csv
 import io
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.figure import Figure
 
 from sparse_dit.text.files import write_atomic
 from sparse_dit.tools.kernels.bench import Row
+from sparse_dit.tools.kernels.peer_report import PREFIX, peer_figure, verdicts
 from sparse_dit.tools.output.names import set_aside
 from sparse_dit.tools.output.tables import csv_text, text_table
 
@@ -23,26 +25,28 @@ _FIGURES = {
     "TFLOP/s": ("tflops", "{:.3g}"),
     "peak MB": ("peak_mb", "{:.0f}"),
     "error": ("error", "{:.0e}"),
+    "off dense": ("dense_error", "{:.4f}"),
 }
 
 
 def table(rows: Sequence[Row]) -> str:
     sections = []
     for title, group in _by_shape(rows).items():
-        cells = [[title, "by", "blocks", *_FIGURES]]
+        shown = {head: how for head, how in _FIGURES.items() if any(getattr(row, how[0]) is not None for row in group)}
+        cells = [[title, "by", "setting", *shown]]
         for row in group:
-            values = [(getattr(row, field), style) for field, style in _FIGURES.values()]
+            values = [(getattr(row, field), style) for field, style in shown.values()]
             figures = ("-" if value is None else style.format(value) for value, style in values)
             by = row.implementation + (", 8bit" if row.precision == "8bit" else "")
-            cells.append([row.name, by, row.block_shape, *figures])
+            cells.append([row.name.removeprefix(PREFIX), by, row.setting or row.block_shape, *figures])
         lines = zip(text_table(cells).splitlines(), ["", *(row.note for row in group)], strict=True)
         sections.append("\n".join(f"{line}  {note}".rstrip() for line, note in lines))
-    return "\n\n".join(sections)
+    return "\n\n".join(filter(None, [*sections, "\n".join(verdicts(rows))]))
 
 
 def keep_earlier_files(folder: Path) -> None:
     """Free the names that the functions below write to."""
-    for name in ("kernels.txt", "kernels.csv", "kernels.png", "stages.png"):
+    for name in ("kernels.txt", "kernels.csv", "kernels.png", "stages.png", "peers.png"):
         set_aside(folder / name)
 
 
@@ -53,9 +57,25 @@ def save_figures(folder: Path, rows: Sequence[Row], heading: str, conditions: di
     write_atomic(folder / "kernels.csv", csv_text(records))
 
 
+def read_rows(path: Path) -> tuple[list[Row], dict[str, str]]:
+    """The rows of a CSV from this release or an earlier one, and the conditions of its first line."""
+    records = list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
+    readers: dict[Any, Any] = {str: str, bool: "True".__eq__, float | None: float}
+    kinds = {field.name: readers[field.type] for field in fields(Row)}
+    rows = [Row(**{key: read(line[key]) for key, read in kinds.items() if line.get(key)}) for line in records]
+    return rows, {key: text for key, text in records[0].items() if key not in kinds}
+
+
+def save_peer_plot(path: Path, rows: Sequence[Row], heading: str) -> None:
+    if (figure := peer_figure(rows, heading)) is not None:
+        _save(figure, path)
+
+
 def save_plot(folder: Path, rows: Sequence[Row], heading: str) -> None:
     """Speed-up against sparsity, with a panel for each shape."""
-    groups = _by_shape(rows)
+    groups = _by_shape([row for row in rows if not row.name.startswith(PREFIX)])
+    if not groups:
+        return
     across = min(len(groups), 2)
     down = -(-len(groups) // across)
     figure = Figure(figsize=(max(5.2 * across, 7), 3.8 * down + 0.3), layout="constrained")
@@ -108,5 +128,6 @@ def _save(figure: Figure, path: Path) -> None:
 def _by_shape(rows: Sequence[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(row.shape + (" causal" if row.causal else ""), []).append(row)
+        kind = " causal" if row.causal else " from the demo model" if row.name.startswith(PREFIX) else ""
+        groups.setdefault(row.shape + kind, []).append(row)
     return groups

@@ -13,7 +13,7 @@ PRESETS = {
     **{name: shape for family in FAMILIES for name, shape in family.shapes.items()},
     "small": Shape(2, (16, 32, 32), 128),
 }
-PARTS = ("operator", "flex", "methods", "stages", "tiles", "runs")
+PARTS = ("operator", "flex", "methods", "stages", "tiles", "runs", "peers")
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ def move_rows(bench: Bench, row: Row, call: Call, stages: Stages) -> Iterator[Ro
             "merge and scatter": functools.partial(moves.merge_and_scatter, call, order, *parts),
         }
         for name, function in functions.items():
+            function()
             yield bench.timed(
                 replace(row, name=f"stage: {name}", implementation=form, error=error), function, whole=False
             )

@@ -15,13 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from sparse_dit.core.inputs import checked_inputs, checked_scale
 from sparse_dit.hosts.diffusers.attachment import denoisers
-from sparse_dit.tools.measuring.dense import CUDA_KERNELS, on_cuda_kernels, other_kernels, time_kernels
+from sparse_dit.tools.measuring.dense import CUDA_KERNELS, TRIAL_QUERIES, on_cuda_kernels, other_kernels, time_kernels
 from sparse_dit.tools.measuring.stacks import first_blocks
 from sparse_dit.tools.measuring.timing import measure
 
 _DEFAULT, _MODELS_OWN = "torch default", "the model's own"
-# Enough query rows to fill a large GPU many times over; all of them would take a second per trial at 720p.
-_TRIAL_QUERIES = 8192
 _NOISE = 1.03
 _SUSTAINED_S = 0.3
 
@@ -147,7 +145,7 @@ def _time_out_of_reach(call: SdpaCall) -> Iterator[float]:
 
 def _fastest(call: SdpaCall) -> tuple[str, float, dict[str, float]]:
     device = call.query.device
-    trials_s = _try_kernels(call.first_queries(_TRIAL_QUERIES)) if device.type == "cuda" else {}
+    trials_s = _try_kernels(call.first_queries(TRIAL_QUERIES)) if device.type == "cuda" else {}
     kernel = min(trials_s, key=trials_s.__getitem__, default=_DEFAULT)
     if trials_s and trials_s[_DEFAULT] <= _NOISE * trials_s[kernel]:
         kernel = _DEFAULT

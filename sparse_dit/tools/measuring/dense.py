@@ -20,18 +20,31 @@ CUDA_KERNELS = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
 
+TRIAL_QUERIES = 8192
+"""Enough query rows to fill a large GPU many times over; all of them would take a second per trial at 720p."""
+
 Kernel = Callable[[], Tensor]
 
 
 def fastest_dense(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> tuple[str, Kernel]:
-    """Its name, and a call of it. It gets the inputs as they are or contiguous, whichever it is faster on."""
+    """Its name, and a call of it."""
+    return next(iter(ranked_dense(query, key, value, causal).items()))
+
+
+def ranked_dense(query: Tensor, key: Tensor, value: Tensor, causal: bool = False) -> dict[str, Kernel]:
+    """A call of each kernel, the fastest first. Each gets the inputs as they are or contiguous, as suits it best."""
     given = (query, key, value)
     contiguous = (query.contiguous(), key.contiguous(), value.contiguous())
+    rows = slice(TRIAL_QUERIES if query.is_cuda and not causal else None)
     trials = []
     for inputs in (given,) if all(x.is_contiguous() for x in given) else (given, contiguous):
         kernels = _kernels(*inputs, causal)
-        trials += [(seconds, name, kernels[name]) for name, seconds in time_kernels(kernels, query.device, 1).items()]
-    return min(trials, key=lambda trial: trial[0])[1:]
+        timings = time_kernels(_kernels(inputs[0][:, :, rows], *inputs[1:], causal), query.device, 1)
+        trials += [(seconds, name, kernels[name]) for name, seconds in timings.items()]
+    ranked: dict[str, Kernel] = {}
+    for _, name, kernel in sorted(trials, key=lambda trial: trial[0]):
+        ranked.setdefault(name, kernel)
+    return ranked
 
 
 def time_kernels(kernels: Mapping[str, Kernel], device: torch.device, repeats: int) -> dict[str, float]:
