@@ -58,26 +58,37 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
-def speed_rows(device: torch.device, config: str) -> Iterator[Row]:
-    """Each error is against the eager model with its LoRA unfused. `fullgraph` makes a graph break an error."""
+def random_model(device: torch.device) -> tuple[Any, tuple[Tensor, Tensor, Tensor]]:
+    """A transformer with a LoRA, and its inputs. These are such that a wrong attention would show in the output."""
     from peft import LoraConfig
 
     with device:
         model = WanTransformer3DModel(**TRANSFORMER).eval()
         layers = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
         model.add_adapter(LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules=layers, init_lora_weights=False))
-        inputs = torch.randn(LATENTS["720p"]).bfloat16(), torch.tensor([500.0])
-        text = torch.randn(1, 512, model.config.text_dim).bfloat16()
+        smooth = torch.nn.functional.interpolate(torch.randn(1, 16, 4, 6, 8), LATENTS["720p"][2:], mode="trilinear")
+        latents, timestep = smooth / smooth.std() + 0.5 * torch.randn_like(smooth), torch.tensor([500.0])
+        text = torch.randn(1, 512, model.config.text_dim)
+    for block in model.blocks:
+        # The gates of self-attention and of the feed-forward layers start near 0, and the heads nearly flat.
+        block.scale_shift_table[:, 2::3] = 1
+        block.attn1.norm_q.weight.fill_(2)
     for name, parameter in model.named_parameters():
         # As `from_pretrained` loads it.
         if not set(name.split(".")) & set(model._keep_in_fp32_modules):
             parameter.data = parameter.data.bfloat16()
+    return model, (latents.bfloat16(), timestep, text.bfloat16())
+
+
+def speed_rows(device: torch.device, config: str) -> Iterator[Row]:
+    """Each error is against the eager model with its LoRA unfused. `fullgraph` makes a graph break an error."""
+    model, inputs = random_model(device)
 
     def run(transformer: Any, processor: SparseAttnProcessor | None, steps: range) -> Tensor:
         for step in steps:
             if processor is not None:
                 processor.set_step(step, TIMED_STEPS)
-            output = transformer(*inputs, text).sample
+            output = transformer(*inputs).sample
         return output
 
     expected = run(model, None, range(1))
@@ -156,18 +167,17 @@ def decode_rows(device: torch.device, config: str) -> Iterator[Row]:
     """Random weights show speed and memory. What bf16 costs a picture needs the published ones."""
     with device:
         vae = AutoencoderKLWan(**BLUEPRINTS["wan-14b"].vae.config).eval()
-    for size, shape in LATENTS.items():
-        float32_s = None
-        for dtype in ("float32", "bfloat16"):
-            decode = vae.to(getattr(torch, dtype)).decode
-            latents = torch.randn(shape, device=device, dtype=vae.dtype)
-            # It decodes one latent frame at a time, and the first three have all the shapes that there are.
-            decode(latents[:, :, :3])
-            with peak_memory(device) as memory:
-                seconds = measure(functools.partial(decode, latents), device, warmup=0, repeats=1).median_s
-            float32_s = float32_s or seconds
-            figures = {"seconds": seconds, "speedup": float32_s / seconds, "peak_mb": memory.peak_bytes / 1e6}
-            yield {"size": size, "dtype": dtype, **figures}
+    float32_s = None
+    for dtype in ("float32", "bfloat16"):
+        decode = vae.type(getattr(torch, dtype)).decode
+        latents = torch.randn(LATENTS["480p"], device=device, dtype=vae.dtype)
+        # It decodes one latent frame at a time, and the first three have all the shapes that there are.
+        decode(latents[:, :, :3])
+        with peak_memory(device) as memory:
+            seconds = measure(functools.partial(decode, latents), device, warmup=0, repeats=1).median_s
+        float32_s = float32_s or seconds
+        figures = {"seconds": seconds, "speedup": float32_s / seconds, "peak_mb": memory.peak_bytes / 1e6}
+        yield {"size": "480p", "dtype": dtype, **figures}
 
 
 PARTS = {"speed": speed_rows, "fidelity": demo_fidelity_rows, "decode": decode_rows}

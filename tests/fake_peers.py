@@ -26,8 +26,8 @@ def spas_sage2_attn_meansim_topk_cuda(
     cdfthreshd=None, topk=0.5, pvthreshd=50, attention_sink=False, tensor_layout="HND", output_dtype=torch.float16,
     return_sparsity=False,
 ):  # fmt: skip
-    assert type(topk) is float and cdfthreshd is None and tensor_layout == "HND"
-    return _attend(q, k, v, 1 - topk)
+    assert {type(topk), type(cdfthreshd)} == {float, type(None)} and tensor_layout == "HND"
+    return _attend(q, k, v, 0 if topk is None else 1 - topk)
 
 
 def int8_attention(q, k, v, *, scale=None, attn_mask=None):

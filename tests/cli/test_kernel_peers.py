@@ -47,13 +47,13 @@ def test_every_peer_is_timed_with_its_error_against_exact_attention(capsys):
     for name, settings in {
         "SageAttention": 1,
         "int8_attention": 1,
-        "SpargeAttn": 2,
+        "SpargeAttn": 8,
         "Sol-Attn": 4,
         "Spark-Attn": 2,
     }.items():
         assert len({row.setting for row in rows[name]}) == settings
         for row in rows[name]:
-            assert row.speedup > 0 and row.dense_error == pytest.approx(fake_peers.OFF * row.sparsity, abs=1e-4)
+            assert row.speedup > 0 and row.dense_error == pytest.approx(fake_peers.OFF * (row.sparsity or 0), abs=1e-4)
     assert rows["dense"][0].speedup == 1 and rows["dense"][0].dense_error < 1e-5
     native, eight_bit = rows["sparse_dit"]
     assert 1e-4 < native.dense_error < 0.2 and native.achieved_sparsity == pytest.approx(0.5, abs=0.07)

@@ -43,7 +43,8 @@ def test_the_recipe_is_one_graph_and_matches_the_model_with_its_lora_unfused(scr
     script.LATENTS, script.TIMED_STEPS = {"720p": (1, 16, 3, 32, 32)}, 2
     stock, sparse, feed_forward, every = rows = results(script, "speed", tmp_path)
     assert [row["graphs"] for row in rows] == ["1"] * 4
-    assert float(stock["error"]) < 0.01 and all(float(row["error"]) < 0.05 for row in rows)
+    # Losing the LoRA, or self-attention, would put the output about 0.3 off.
+    assert float(stock["error"]) < 0.01 < float(sparse["error"]) < float(every["error"]) < 0.1
     assert float(sparse["run_sparsity"]) > 0.1 and sparse["run_sparsity"] == every["run_sparsity"]
     weights = [float(row["block_weights_mb"]) for row in (sparse, feed_forward, every)]
     assert weights[0] > weights[1] > weights[2] == pytest.approx(weights[0] / 2, rel=0.05)
@@ -58,7 +59,7 @@ def test_fp8_costs_the_demo_model_some_fidelity(script, tmp_path):
 def test_decoding_is_timed_in_both_dtypes(script, tmp_path):
     tiny = Part("AutoencoderKLWan", {"base_dim": 4, "num_res_blocks": 1})
     script.BLUEPRINTS = {"wan-14b": replace(script.BLUEPRINTS["wan-14b"], vae=tiny)}
-    script.LATENTS = {"tiny": (1, 16, 2, 2, 2)}
+    script.LATENTS = {"480p": (1, 16, 2, 2, 2)}
     float32, bfloat16 = results(script, "decode", tmp_path)
     assert (float32["dtype"], bfloat16["dtype"]) == ("float32", "bfloat16")
     assert float(bfloat16["speedup"]) == pytest.approx(float(float32["seconds"]) / float(bfloat16["seconds"]))

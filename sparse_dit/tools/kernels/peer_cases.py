@@ -131,7 +131,8 @@ class _Contest:
         output = attend()
         if not output.isfinite().all():
             return replace(row, note="its output is not finite, so it was not timed")
-        row = replace(row, dense_error=self._error(output, probes), achieved_sparsity=None if row.sparsity else 0.0)
+        achieved = 0.0 if row.sparsity == 0 else None
+        row = replace(row, dense_error=self._error(output, probes), achieved_sparsity=achieved)
         return self.bench.timed(row, attend, calls_within=setting.calls)
 
     @functools.cached_property

@@ -15,8 +15,8 @@ class Setting(NamedTuple):
     text: str
     attend: Callable[[TrainedInputs], Tensor]
     """The output for the inputs' `now`, as [1, heads, tokens, head_dim]."""
-    sparsity: float = 0.0
-    """What the setting aims at."""
+    sparsity: float | None = 0.0
+    """What the setting aims at. None where the inputs decide."""
     in_boxes: bool = False
     """Whether it gets the tokens with each block a compact box of the video, rather than in raster order."""
     calls: int = 1
@@ -36,13 +36,19 @@ def _sage(package: Any, sparsities: Sequence[float], order_calls: int) -> Iterat
 
 
 def _sparge(package: Any, sparsities: Sequence[float], order_calls: int) -> Iterator[Setting]:
-    """The form that its README recommends. Boxes take the place of the paper's Hilbert curve."""
+    """The function that its README recommends. Boxes take the place of the paper's Hilbert curve.
 
-    def attend(inputs: TrainedInputs, topk: float) -> Tensor:
-        return package.spas_sage2_attn_meansim_topk_cuda(*inputs.now, topk=topk)
+    `cdfthreshd` keeps a share of each row's attention rather than of its blocks, so that flat heads get more.
+    """
 
-    for in_boxes, sparsity in itertools.product((False, True), sparsities):
-        yield Setting(f"topk={1 - sparsity:.3g}", functools.partial(attend, topk=1 - sparsity), sparsity, in_boxes)
+    def attend(inputs: TrainedInputs, **options: float | None) -> Tensor:
+        return package.spas_sage2_attn_meansim_topk_cuda(*inputs.now, **options)
+
+    for in_boxes in (False, True):
+        for sparsity in sparsities:
+            yield Setting(f"topk={1 - sparsity:.3g}", functools.partial(attend, topk=1 - sparsity), sparsity, in_boxes)
+        for share in (0.9, 0.98, 0.995):
+            yield Setting(f"cdfthreshd={share}", functools.partial(attend, topk=None, cdfthreshd=share), None, in_boxes)
 
 
 def _int8(package: Any, sparsities: Sequence[float], order_calls: int) -> Iterator[Setting]:

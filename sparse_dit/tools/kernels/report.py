@@ -22,7 +22,7 @@ _FIGURES = {
     "ms": ("latency_ms", "{:.3f}"),
     "spread": ("spread", "{:.0%}"),
     "speed-up": ("speedup", "{:.2f}x"),
-    "TFLOP/s": ("tflops", "{:.3g}"),
+    "TFLOP/s": ("tflops", "{:.4g}"),
     "peak MB": ("peak_mb", "{:.0f}"),
     "error": ("error", "{:.0e}"),
     "off dense": ("dense_error", "{:.4f}"),
