@@ -49,7 +49,7 @@ def install(arch, only=""):
             if only in self.__name__:
                 kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
                 compiled[kernel.hash] = kernel
-            return {(*grid, 1, 1)[:3]: lambda *_, stream: None}
+            return types.SimpleNamespace(run=lambda *_: None, function=None, packed_metadata=None)
 
         return record
 

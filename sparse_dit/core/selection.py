@@ -50,11 +50,15 @@ class Gains(NamedTuple):
     of_rows: Tensor
     """[heads, whole rows, blocks - 1], descending."""
     best_first: Tensor
-    """All of them in one line."""
+    """All of them in one line, even where `of_rows` has only some of the heads."""
+
+    @property
+    def layer_rows(self) -> int:
+        return self.best_first.shape[0] // self.of_rows.shape[2]
 
     def spare(self, keep: Tensor) -> Tensor:
         """How many of them are bought when rows keep the int32 `keep` blocks on average."""
-        return (keep - 1) * self.of_rows.shape[:2].numel()
+        return (keep - 1) * self.layer_rows
 
     def threshold(self, spare: Tensor) -> Tensor:
         """For each number that is bought, the least gain among them."""
@@ -131,6 +135,24 @@ def shared_counts(
     if gains is not None:
         counts[:, : gains.of_rows.shape[1]] = count(gains, keep) + 1
     return [_capped(chunk, ranking) for chunk, ranking in zip(counts.split(heads), rankings, strict=True)]
+
+
+def find_rungs(ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores of some `rows`, and the least score that they keep under each of several budgets.
+
+    Those are [heads, rows, units] and [heads, rows, keeps]. The counts are `shared_counts`', but for ties.
+    """
+    scores, descending = (each.index_select(1, rows) for each in (ranking.scores, ranking.descending))
+    counts = keeps.float().expand(*scores.shape[:2], -1)
+    if gains is not None:
+        whole_rows = gains.of_rows.shape[1]
+        own = gains.of_rows.index_select(1, rows.clamp(max=whole_rows - 1))
+        above = own[:, :, None] > gains.threshold(gains.spare(keeps))[:, None]
+        counts = torch.where((rows < whole_rows)[:, None], 1 + above.sum(-1, dtype=torch.float32), counts)
+    if ranking.most is not None:
+        counts = torch.minimum(counts, ranking.most.index_select(1, rows)[..., None])
+    last_kept = (counts * ranking.units_per_block - 1).clamp(min=0).long()
+    return scores, descending.gather(-1, last_kept).masked_fill_(counts == 0, torch.inf)
 
 
 def _capped(counts: Tensor, ranking: Ranking) -> Tensor:

@@ -18,6 +18,7 @@ from sparse_dit.core.selection import (
     Selection,
     count_bought,
     count_pairs,
+    find_rungs,
     keep_groups,
     pooled_log_mass,
     select,
@@ -72,6 +73,9 @@ class Stages:
 
     def find_outlier_limits(self, skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
         return compensation.find_outlier_limits(skipped_share, key_variance, value_squares)
+
+    def find_rungs(self, ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
+        return find_rungs(ranking, gains, rows, keeps)
 
     def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
         return ladder_errors(call, self.gather_windows, key_order, limits, ladder)

@@ -7,6 +7,7 @@ so its error is measured again when it is oldest, and the next renewal leaves ro
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,8 +38,10 @@ MOST_GROWTH = 3.0
 class Rungs(NamedTuple):
     keeps: Tensor
     """Int32 [rungs]: values of `Budget.keep`, from that of `sparsity` up to the most that still gains time."""
+    every_keep: Tensor
+    """Int32: each value from the first of those to the last; and one more, which stands for dense attention."""
     between: Tensor
-    """Float32 [every keep from the first to the last, rungs]: the weights that interpolate the rungs' errors."""
+    """Float32 [every keep, rungs]: the weights that interpolate the rungs' errors. Dense attention has none."""
 
 
 def bounded_selection(
@@ -49,21 +52,22 @@ def bounded_selection(
     probes, places = pick_probes(call, order, PROBES)
     query = finite(take(call.query, places))
     ladder = Ladder(
-        query, scored.query_squares.index_select(1, probes.row), *_probe_scores(scored, probes, rungs.keeps)
+        query, scored.query_squares.index_select(1, probes.row), *_probe_scores(scored, stages, probes, rungs)
     )
     squares = within_memory(lambda: _squared_errors(call, stages, order, scored, ladder), call.query, call.key)
-    errors = (rungs.between * (squares[:-1] / squares[-1].clamp(min=1e-30)).sqrt()).sum(1)
+    errors = rungs.between @ (squares[:-1] / squares[-1].clamp(min=1e-30)).sqrt()
 
-    growth = _growth(last, bound)
-    rounding = squares.new_full((), last.rounding) if last and last.error is not None else _rounding_error(call, query)
-    # How many budgets, from the least, miss the bound. Unrelated errors add as squares.
-    is_met = ~(torch.addcmul(rounding.square(), errors, errors, value=growth**2) > bound**2)
-    missed = (is_met.float().cumsum(0) == 0).sum(dtype=torch.int32)
-    choice = HostCopy(missed, errors, rounding)
-    kept = select_best(scored, stages, torch.minimum(rungs.keeps[:1] + missed, rungs.keeps[-1:]))
+    rounding = (
+        torch.tensor(last.rounding, device="cpu") if last and last.error is not None else _rounding_error(call, query)
+    )
+    # Unrelated errors add as squares.
+    room, growth = (bound**2 - rounding.square()).clamp(min=0).sqrt(), _growth(last, bound)
+    first_within = (errors > room / growth).float().argmin(0, keepdim=True)
+    choice = HostCopy(first_within, errors, rounding)
+    kept = select_best(scored, stages, rungs.every_keep.index_select(0, first_within))
 
     extra_blocks, rounded = int(choice.read(0)), float(choice.read(2))
-    if extra_blocks == len(errors):
+    if rounded >= bound or extra_blocks == len(errors) - 1:
         return None, Estimate(None, rounded, growth)
     selection = kept.selection(replace(budget, keep=budget.keep + extra_blocks))
     return selection, Estimate(float(choice.read(1)[extra_blocks]), rounded, growth)
@@ -74,8 +78,9 @@ def _rungs(budget: Budget, device: torch.device) -> Rungs:
     spare_pairs = (1 - LEAST_SPARSITY) * budget.query_tokens * budget.key_tokens - budget.pinned_pairs
     most = max(budget.keep * spare_pairs // budget.free_pairs, budget.keep)
     keeps = sorted({round(budget.keep * (most / budget.keep) ** (rung / (RUNGS - 1))) for rung in range(RUNGS)})
-    between = np.stack([np.interp(range(keeps[0], keeps[-1] + 1), keeps, one) for one in np.eye(len(keeps))], axis=1)
-    tables = np.array(keeps, dtype=np.int32), between.astype(np.float32)
+    every_keep = np.arange(keeps[0], keeps[-1] + 2, dtype=np.int32)
+    between = np.stack([np.interp(every_keep, keeps, one, right=0) for one in np.eye(len(keeps))], axis=1)
+    tables = np.array(keeps, dtype=np.int32), every_keep.clip(max=keeps[-1]), between.astype(np.float32)
     return Rungs(*(torch.from_numpy(table).to(device, non_blocking=True) for table in tables))
 
 
@@ -90,27 +95,21 @@ def _squared_errors(call: Call, stages: Stages, order: Order, scored: ScoredHead
     return functools.reduce(torch.add, sums)
 
 
-def _probe_scores(scored: ScoredHeads, probes: Probes, keeps: Tensor) -> tuple[Tensor, Tensor]:
-    """The `scores` and `least` of a `Ladder`. The counts are `shared_counts`', but for ties."""
-    rankings, gains = scored.rankings, scored.gains
-    scores = joined([each.scores.index_select(1, probes.row) for each in rankings])
-    descending = joined([each.descending.index_select(1, probes.row) for each in rankings])
-    counts = keeps.float().expand(*scores.shape[:2], -1)
-    if gains is not None:
-        whole_rows = gains.of_rows.shape[1]
-        own = gains.of_rows.index_select(1, probes.row.clamp(max=whole_rows - 1))
-        above = own[:, :, None] > gains.threshold(gains.spare(keeps))[:, None]
-        counts = torch.where((probes.row < whole_rows)[:, None], 1 + above.sum(-1, dtype=torch.float32), counts)
-    if stops := [each.most.index_select(1, probes.row) for each in rankings if each.most is not None]:
-        counts = torch.minimum(counts, joined(stops)[..., None])
-    last_kept = (counts * rankings[0].units_per_block - 1).clamp(min=0).long()
-    return scores, descending.gather(-1, last_kept).masked_fill_(counts == 0, math.inf)
+def _probe_scores(scored: ScoredHeads, stages: Stages, probes: Probes, rungs: Rungs) -> Iterator[Tensor]:
+    """The `scores` and `least` of a `Ladder`."""
+    chunks, first, gains = [], 0, scored.gains
+    for ranking in scored.rankings:
+        stop = first + len(ranking.scores)
+        own_gains = gains and gains._replace(of_rows=gains.of_rows[first:stop])
+        chunks.append(stages.find_rungs(ranking, own_gains, probes.row, rungs.keeps))
+        first = stop
+    return map(joined, zip(*chunks, strict=True))
 
 
 def _rounding_error(call: Call, query: Tensor) -> Tensor:
     """What 8 bits cost these queries with nothing skipped."""
     if (native := call.backend.native()) is call.backend:
-        return query.new_zeros((), dtype=torch.float32)
+        return torch.zeros((), device="cpu")
     inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None]
     # Not by `dense`, which may leave so few queries in the model's precision.
     shape, columns = call.budget.block_shape, call.budget.columns

@@ -82,7 +82,7 @@ def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
         pytest.param(1100, 9, 2, 4, None, marks=pytest.mark.cuda),
     ],
 )
-def test_the_selection_is_the_plain_one_with_many_ties(rows, blocks, units_per_block, keep, top_p):
+def test_the_selection_and_the_rungs_are_the_plain_ones_with_many_ties(rows, blocks, units_per_block, keep, top_p):
     generator, groups = torch.Generator().manual_seed(0), 2 * blocks
     budget = Budget(128 * rows - 5, 128 * blocks + 1, (128, 128), Border(right=1), keep, top_p, shared=True)
     scores = torch.randint(3, (2, rows, blocks * units_per_block), generator=generator)
@@ -94,8 +94,15 @@ def test_the_selection_is_the_plain_one_with_many_ties(rows, blocks, units_per_b
     rankings = [rank(head, head / head.sum(-1, keepdim=True), budget, units_per_block) for head in scores.split(1)]
     shares = [head.clone() for head in shares.split(1)]
     scored = ScoredHeads(rankings, shares, find_gains(rankings, budget), key_variance, value_squares, None)
+    keeps, probed = (
+        torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([keep, 1, blocks], [rows - 1, 1])
+    )
+    last_gains = scored.gains._replace(of_rows=scored.gains.of_rows[1:])
     plain, fused = (
-        select_best(scored, stages, scores.new_full((1,), keep, dtype=torch.int32))
+        [
+            select_best(scored, stages, keeps[:1]),
+            *(stages.find_rungs(rankings[1], gains, probed, keeps) for gains in (last_gains, None)),
+        ]
         for stages in (Stages(), backends.load("triton").stages(scores))
     )
     torch.testing.assert_close(fused, plain)

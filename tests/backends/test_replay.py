@@ -21,12 +21,14 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 class Interpreted:
     """Plays a compiled kernel, which takes addresses where its first launch took tensors."""
 
+    function = packed_metadata = None
+
     def __init__(self, kernel, arguments, named):
         self.jitted = kernel.jitted
         self.first = *arguments, *(named[name] for name in kernel.jitted.arg_names[len(arguments) :])
 
-    def __getitem__(self, grid):
-        return lambda *arguments, stream: self.jitted[grid](*as_tensors(arguments, self.first))
+    def run(self, *arguments):
+        self.jitted[arguments[:3]](*as_tensors(arguments[9:], self.first))
 
 
 def as_tensors(argument, first):

@@ -148,7 +148,7 @@ def test_the_length_that_compiles_to_dense_follows_the_back_end_and_the_heads(mo
     found = [
         backends.least_break_even(torch.empty(0, heads, 0, size)) for heads, size in ((12, 128), (40, 128), (12, 96))
     ]
-    assert found == [14_101, 8192, 4096]
+    assert found == [11_798, 8192, 4096]
 
 
 def test_a_compiled_function_may_call_the_transformer():

@@ -26,9 +26,9 @@ class TritonBackend(Backend):
     def break_even(self, query: Tensor, ordered_calls: int | None) -> int:
         # Measured on an H200, where dense attention over 12 heads x 128 x 16,384 tokens takes 2.7 ms. It has to outlast
         # our launches, whose time is fixed, and our passes over the tokens, whose time grows only with the length.
-        # Hosts differ threefold in how fast they launch, and these times are for a slow one.
+        # Hosts differ in how fast they launch. These times are for a slow one, with renewals and measuring included.
         first_order_share = 0 if ordered_calls is None else 1 / ordered_calls
-        launches_ms = 2.0 if ordered_calls is None else 2.2 + 7.5 * first_order_share
+        launches_ms = 1.4 + 7.0 * first_order_share
         for_launches = 16_384 * math.sqrt(launches_ms / 2.7 * 12 * 128 / (query.shape[1] * query.shape[3]))
         return round(max(self.min_tokens, for_launches, 4000 + 15_000 * first_order_share))
 

@@ -83,6 +83,10 @@ class FusedStages(Stages):
         with on_device(key_variance):
             return find_outlier_limits(skipped_share, key_variance, value_squares)
 
+    def find_rungs(self, ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
+        with on_device(rows):
+            return keeping.find_rungs(ranking, gains, rows, keeps)
+
     def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
         ladder = Ladder(launch.computable(ladder.query), *map(aligned, ladder[1:]))
         index, limits = source_index(key_order, call.key_layout), OutlierLimits(*map(aligned, limits))

@@ -171,7 +171,13 @@ def find_slope(call: Call, key_index: Tensor, groups: FreeGroups, target: Tensor
         num_stages=1 if is_wide else 5,
     )
     _add_slopes[head_dim, heads](
-        parts, count, target, target.stride(0), HEAD_DIM=head_dim, PARTS=triton.next_power_of_2(SLOPE_PARTS)
+        parts,
+        count,
+        target,
+        target.stride(0),
+        HEAD_DIM=head_dim,
+        PARTS=triton.next_power_of_2(SLOPE_PARTS),
+        num_warps=1,
     )
 
 
@@ -180,7 +186,11 @@ def find_bias(call: Call, query_squares: Tensor, groups: FreeGroups, bits: Tenso
 
     Without a selection's `bits` there is a line for each row of `query_squares`, in which no group is absent.
     """
-    (heads, rows, head_dim), budget, side = query_squares.shape, call.budget, 32
+    (heads, rows, head_dim), budget, side = (
+        query_squares.shape,
+        call.budget,
+        32 if call.key.dtype == torch.float32 else 64,
+    )
     tiles = rows if bits is None else count_blocks(budget.query_tokens, TILE.value)
     bias = scratch(query_squares, heads, tiles, count_blocks(groups.limits.weight.shape[1], TILE.value) * TILE.value)
     _find_bias[count_blocks(tiles, side), bias.shape[2] // side, heads](

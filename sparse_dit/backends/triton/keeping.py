@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import aligned
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.selection import Gains, Ranking
@@ -81,13 +82,56 @@ def _keep_groups(
         tl.store(bits_ptr + row * tl.cdiv(groups, 8) + byte, packed.to(tl.uint8), byte * 8 < groups)
 
 
+@kernel
+def _find_rungs(
+    ranked_ptr,
+    descending_ptr,
+    most_ptr,
+    has_most: tl.int32,
+    rows: tl.int32,
+    units: tl.int32,
+    units_per_block: tl.int32,
+    gains,
+    whole_rows: tl.int32,
+    layer_rows: tl.int32,
+    row_ptr,
+    keeps_ptr,
+    rungs: tl.int32,
+    scores_ptr,
+    least_ptr,
+    RUNGS: tl.constexpr,
+):
+    head, row, rung = tl.program_id(1).to(tl.int64), tl.load(row_ptr + tl.program_id(0)), tl.arange(0, RUNGS)
+    line, start = head * tl.num_programs(0) + tl.program_id(0), (head * rows + row) * units
+    for first in range(0, units, CHUNK):
+        unit = first + tl.arange(0, CHUNK)
+        tl.store(scores_ptr + line * units + unit, tl.load(ranked_ptr + start + unit, unit < units), unit < units)
+    counts = tl.load(keeps_ptr + rung, rung < rungs, 1)
+    if row < whole_rows:
+        thresholds = tl.load(gains.best_first + tl.maximum((counts - 1) * layer_rows - 1, 0))
+        counts, blocks = tl.full([RUNGS], 1, tl.int32), units // units_per_block - 1
+        for first in range(0, blocks, CHUNK):
+            block = first + tl.arange(0, CHUNK)
+            own = tl.load(gains.of_rows + (head * whole_rows + row) * blocks + block, block < blocks, float("nan"))
+            counts += tl.sum((own[None, :] > thresholds[:, None]).to(tl.int32), 1)
+    if has_most != 0:
+        counts = tl.minimum(counts, tl.load(most_ptr + head * rows + row).to(tl.int32))
+    least = tl.load(descending_ptr + start + counts * units_per_block - 1, counts > 0, float("inf"))
+    tl.store(least_ptr + line * rungs + rung, least, rung < rungs)
+
+
 def count_bought(gains: Gains, keep: Tensor) -> Tensor:
     """As `core.selection.count_bought`."""
-    heads, rows, blocks = gains.of_rows.shape
-    above, tied, bought = (keep.new_empty(heads, rows) for _ in range(3))
-    _count_gains[(heads * rows,)](gains, blocks, keep, above, tied, num_warps=1)
-    _share_ties[(1,)](above, tied, heads * rows, keep, bought, num_warps=8)
+    bought = keep.new_empty(gains.of_rows.shape[:2])
+    _count_bought(gains, keep, bought)
     return bought
+
+
+@replayed
+def _count_bought(gains: Gains, keep: Tensor, bought: Tensor) -> None:
+    above, tied = (scratch(keep, bought.numel()) for _ in range(2))
+    _count_gains[(bought.numel(),)](gains, gains.of_rows.shape[2], keep, above, tied, num_warps=1)
+    _share_ties[(1,)](above, tied, bought.numel(), keep, bought, num_warps=8)
 
 
 def keep_groups(ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,3 +144,29 @@ def keep_groups(ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor
         num_warps=1,
     )
     return bits, skipped.sum(1)
+
+
+def find_rungs(ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
+    """As `core.selection.find_rungs`, for up to 16 rungs."""
+    (heads, every_row, units), probes, rungs = ranking.scores.shape, rows.shape[0], keeps.shape[0]
+    scores, least = (ranking.scores.new_empty(heads, probes, width) for width in (units, rungs))
+    # What is absent is passed as some other tensor, and not read, so that one compiled kernel serves all.
+    _find_rungs[probes, heads](
+        ranked_ptr=ranking.scores,
+        descending_ptr=ranking.descending,
+        most_ptr=scores if ranking.most is None else ranking.most,
+        has_most=int(ranking.most is not None),
+        rows=every_row,
+        units=units,
+        units_per_block=ranking.units_per_block,
+        gains=Gains(scores, scores) if gains is None else gains._replace(of_rows=aligned(gains.of_rows)),
+        whole_rows=0 if gains is None else gains.of_rows.shape[1],
+        layer_rows=0 if gains is None else gains.layer_rows,
+        row_ptr=rows,
+        keeps_ptr=keeps,
+        rungs=rungs,
+        scores_ptr=scores,
+        least_ptr=least,
+        RUNGS=16,
+    )
+    return scores, least

@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import replayed
 from sparse_dit.backends.triton.tiles import finite
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.compensation import OUTLIER_KEYS, OUTLIER_VALUES, OutlierLimits
@@ -55,7 +56,13 @@ def find_limit(sizes: Tensor, times: int, limit: Tensor) -> None:
 def find_outlier_limits(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
     (heads, groups, head_dim), spread = key_variance.shape, key_variance.sum(-1)
     limits = OutlierLimits(*(spread.new_empty(heads, width) for width in (groups, 1, 1, head_dim)))
+    _fill_limits(skipped_share, spread, key_variance, value_squares, limits)
+    return limits
+
+
+@replayed
+def _fill_limits(share: Tensor, spread: Tensor, variance: Tensor, value_squares: Tensor, limits: OutlierLimits) -> None:
+    heads, groups, head_dim = variance.shape
     find_limit(spread, OUTLIER_KEYS, limits.key_limit)
     find_limit(value_squares, OUTLIER_VALUES, limits.value_limit)
-    _weigh_groups[head_dim // SIDE.value, heads](skipped_share, spread, key_variance, groups, limits, HEAD_DIM=head_dim)
-    return limits
+    _weigh_groups[head_dim // SIDE.value, heads](share, spread, variance, groups, limits, HEAD_DIM=head_dim)

@@ -27,14 +27,15 @@ PLANS = 64
 """Kept for each function. A plan holds no memory on the device but the constant tables that it reads."""
 
 _Parameters = ParamSpec("_Parameters")
-_Binding = Callable[[Sequence[int]], object]
+_Binding = Callable[[Sequence[int]], Any]
 """Makes one argument of a launch, from the addresses of the inputs' storages and then of the scratch blocks."""
 
 _noting: ContextVar["Notes | None"] = ContextVar("noting", default=None)
 
 
 class Launch(NamedTuple):
-    run: Callable[..., None]
+    compiled: Any
+    grid: tuple[int, ...]
     arguments: _Binding
 
 
@@ -46,8 +47,11 @@ class Plan(NamedTuple):
         blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in self.block_bytes]
         addresses = addresses + [block.data_ptr() for block in blocks]
         stream = triton.runtime.driver.active.get_current_stream(device.index)
-        for run, arguments in self.launches:
-            run(*arguments(addresses), stream=stream)  # type: ignore[misc]
+        for compiled, grid, arguments in self.launches:
+            # The three are for the hooks of Triton's own profiler, which would double the time of a launch.
+            compiled.run(
+                *grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments(addresses)
+            )
 
 
 class Notes:
@@ -71,7 +75,7 @@ class Notes:
     def launch(self, kernel: Kernel, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None:
         compiled = kernel.launch(grid, *arguments, **named)
         every = *arguments, *(named[name] for name in kernel.jitted.arg_names[len(arguments) :])
-        self.plan.launches.append(Launch(compiled[(*grid, 1, 1)[:3]], self._binding(every) or (lambda _: every)))
+        self.plan.launches.append(Launch(compiled, (*grid, 1, 1)[:3], self._binding(every) or (lambda _: every)))
 
     def _binding(self, argument: Any) -> _Binding | None:
         """None for an argument that is the same in every call."""
