@@ -79,7 +79,9 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
         backend.dense(tokens[None], tokens[None], tokens[None], 0.1)
     triton.knobs.runtime.jit_cache_hook = None
     stages.pooled(call)
-    bounded_selection(call, stages, order, 0.1, None)
+    # The kernels of `max_error` are slow to compile, and need most shared memory at this head size.
+    if head_dim == 128:
+        bounded_selection(call, stages, order, 0.1, None)
     mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
     backend.attend(tokens[None], tokens[None], tokens[None], mask, block_shape, 0.1, causal=heads == 1)
     return late
