@@ -99,7 +99,9 @@ PEERS: dict[str, Callable[..., None]] = {
     OURS: lambda pipe, skipped: SparseAttnProcessor(sparsity=0, skip_steps=skipped).attach(pipe),
 }
 FORMS = [
-    *(Form("cache-dit", {"calibrator": name}, 0.1) for name in (None, "TaylorSeer", "DMD")),
+    # DMD's decompositions take too long for a search.
+    Form("cache-dit", {"calibrator": "DMD"}, (0.1, 0.25)),
+    *(Form("cache-dit", {"calibrator": name}, 0.1) for name in (None, "TaylorSeer")),
     *(Form("cache-dit", {"calibrator": name, "on_our_steps": True}, (30, 40)) for name in ("TaylorSeer", "FoCa")),
     Form("SeaCache", {"max_consecutive_cached": 2}, (0.15, 0.19, 0.25)),
     *(Form("SeaCache", {"max_consecutive_cached": 0, "retention_steps": first}, 0.25) for first in (1, 6)),
@@ -251,7 +253,7 @@ def main() -> None:
     work = functools.partial(try_form, (args.clips, args.batch, tuple(args.size), args.device))
     rows: list[Row] = []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        forms = [form for form in reversed(FORMS) if form.peer in args.only]
+        forms = [form for form in FORMS if form.peer in args.only]
         for future in as_completed([pool.submit(work, form) for form in forms]):
             rows += future.result()
             save(rows, args.output)

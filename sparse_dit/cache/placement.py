@@ -10,7 +10,7 @@ import numpy as np
 
 SHIFT = 5.0
 """The rule is written in the time of a flow schedule with this shift. Others map to it by their noise levels."""
-EARLY_POWER, LATE_POWER = 1.4, 0.8
+EARLY_POWER, LATE_POWER = 1.55, 0.925
 """At time t, which falls from 1 to 0, gaps are in proportion to (1 - t) ** EARLY_POWER * t ** LATE_POWER."""
 
 
