@@ -6,6 +6,7 @@ With `plain` after that, it compiles only the plain attention kernel, with stand
 
 import json
 import os
+import re
 import sys
 import threading
 import types
@@ -26,6 +27,7 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.layout import Layout
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
+from sparse_dit.methods.bounding import bounded_selection
 from sparse_dit.methods.selecting import make_selection
 
 
@@ -47,6 +49,7 @@ def install(arch, only=""):
             if only in self.__name__:
                 kernel = self.run(*args, grid=grid, warmup=True, **kwargs)
                 compiled[kernel.hash] = kernel
+            return {(*grid, 1, 1)[:3]: lambda *_, stream: None}
 
         return record
 
@@ -76,6 +79,7 @@ def call_everything(dtype, head_dim, precision, heads, layout, block_shape=(128,
         backend.dense(tokens[None], tokens[None], tokens[None], 0.1)
     triton.knobs.runtime.jit_cache_hook = None
     stages.pooled(call)
+    bounded_selection(call, stages, order, 0.1, None)
     mask = torch.ones(1, heads, budget.rows, budget.columns, dtype=torch.bool)
     backend.attend(tokens[None], tokens[None], tokens[None], mask, block_shape, 0.1, causal=heads == 1)
     return late
@@ -102,4 +106,6 @@ if __name__ == "__main__":
         report["compiled_later"] = len(kernels) - first
     report["shared_bytes"] = [(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]
     report["unfused"] = [kernel.name for kernel in kernels.values() if not kernel.metadata.enable_fp_fusion]
+    product = re.compile(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S+")
+    report["products"] = sorted({name for kernel in kernels.values() for name in product.findall(kernel.asm["ptx"])})
     print(json.dumps(report))

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_dit import backends
 from sparse_dit.config import SparseConfig
 from sparse_dit.core.backend import Backend
-from sparse_dit.core.inputs import autocast_inputs
+from sparse_dit.core.inputs import autocast_example, autocast_inputs
 from sparse_dit.core.layout import Layout
 from sparse_dit.runtime import engine, reasons
 from sparse_dit.runtime.error import Series
@@ -72,13 +72,9 @@ class Pass:
         run: Run,
         transformer: Hashable,
         describe: Callable[[], Rows],
-        takes_over: bool = False,
         needs_past: bool = False,
     ) -> None:
-        """`takes_over` says that no other transformer of the run will be called again.
-
-        `needs_past` follows the rows through dense steps too, as rows without names need: see `samples`.
-        """
+        """`needs_past` follows the rows through dense steps too, as rows without names need: see `samples`."""
         self.run, self.transformer = run, transformer
         self.describe, self._needs_past = describe, needs_past
         self.visits: Counter[Place] = Counter()
@@ -86,9 +82,6 @@ class Pass:
         """If the first call went to the host's kernel, as every call no longer than it will: why, and its pairs."""
         self._rows: Rows | None = None
         self._tracks: list[Track] | None = None
-        if takes_over:
-            # One transformer's orders are close to the whole memory allowance.
-            run.holdings.drop_orders_unless(transformer)
 
     def end(self, failed: bool = False) -> None:
         if not failed and self._rows is not None:
@@ -122,7 +115,7 @@ class Pass:
         is_first = not self.visits
         self.visits[place] += 1
         ranks = details.shards.ranks if details.shards else 1
-        example, tokens = autocast_inputs(query[:, :, :0], key[:, :, :0], value[:, :, :0])[0], key.shape[2] * ranks
+        example, tokens = autocast_example(query), key.shape[2] * ranks
         reason = self._dense_reason(example, tokens, place)
         dense_backend = self._dense_backend(example, tokens, details.has_kernel)
         if is_first and (reason in (None, reasons.DENSE_LAYER) or (reason == reasons.DENSE_STEP and self._needs_past)):

@@ -17,12 +17,14 @@ from torch import Tensor
 
 from sparse_dit.backends.hadamard import hadamard
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.replay import scratch
 from sparse_dit.backends.triton.tiles import TILE, as_int8, precision, token_offsets, vector_strides
 from sparse_dit.backends.triton.windows import Moments
 from sparse_dit.core.blocks import count_blocks
 
 FP8_MAX = tl.constexpr(448.0)
-TOKENS_PER_PROGRAM = 1024
+TOKENS_PER_PROGRAM, LEAST_PROGRAMS = 1024, 16
+"""For each head. A program loads the Hadamard matrix once, but one alone would be slow to go through the summaries."""
 
 
 class Centres(NamedTuple):
@@ -162,7 +164,7 @@ def _to_value_bytes(
 def find_centres(keys: Moments, values: Moments) -> Centres:
     """From the moments of every group. The means of both have the same strides."""
     heads, groups, head_dim = keys.mean.shape
-    centres = Centres(*keys.variance.new_empty(3, heads, head_dim))
+    centres = Centres(*scratch(keys.variance, 3, heads, head_dim))
     _find_centres[head_dim // 16, heads](
         keys, values, keys.mean.stride(0) // 8, groups, centres, HEAD_DIM=head_dim, CHANNELS=16, num_warps=8
     )
@@ -183,8 +185,9 @@ def to_int8(
     Tokens are [heads, tokens, head_dim], and `index` lists those to take.
     """
     window = target.shape[1] // scales.shape[1]
-    step = max(64, window)
-    _to_int8[count_blocks(index.shape[1], TOKENS_PER_PROGRAM), tokens.shape[0]](
+    step, count = max(64, window), index.shape[1]
+    programs = max(count_blocks(count, TOKENS_PER_PROGRAM), min(count_blocks(count, step), LEAST_PROGRAMS))
+    _to_int8[programs, tokens.shape[0]](
         *_source(tokens, index),
         turn_ptr=hadamard(tokens.shape[2], tokens.dtype, tokens.device),
         centre_ptr=centres.key,
@@ -206,8 +209,8 @@ def empty_values(centres: Centres, tokens: int, window: int, in_fp8: bool) -> tu
     """A target for `to_value_bytes`, and its scales."""
     heads, head_dim = centres.value.shape
     dtype = torch.float8_e4m3fn if in_fp8 else torch.int8
-    target = centres.value.new_empty(heads, tokens // window * head_dim, window, dtype=dtype)
-    return target, centres.value_scale if in_fp8 else centres.value.new_empty(heads, tokens // window, head_dim)
+    target = scratch(centres.value, heads, tokens // window * head_dim, window, dtype=dtype)
+    return target, centres.value_scale if in_fp8 else scratch(centres.value, heads, tokens // window, head_dim)
 
 
 def to_value_bytes(
