@@ -8,7 +8,6 @@ import torch
 from sparse_dit.tools.kernels.bench import Bench, Row, random_inputs
 from sparse_dit.tools.kernels.method_cases import method_rows
 from sparse_dit.tools.kernels.operator_cases import naive_row, operator_rows
-from sparse_dit.tools.kernels.peer_cases import peer_rows
 from sparse_dit.tools.kernels.run_cases import run_rows
 from sparse_dit.tools.kernels.shapes import Sweep
 
@@ -20,6 +19,9 @@ def run_sweep(sweep: Sweep, device: torch.device, dtype: torch.dtype) -> Iterato
         for shape, causal in itertools.product(sweep.shapes, sweep.causal):
             yield from _own_rows(Bench(shape, causal, sweep, random_inputs(shape, device, dtype)))
     if "peers" in sweep.parts and False in sweep.causal:
+        # No other part needs diffusers, which is slow to import.
+        from sparse_dit.tools.kernels.peer_cases import peer_rows
+
         for shape in sweep.shapes:
             yield from peer_rows(shape, sweep, device, dtype)
 
