@@ -253,7 +253,7 @@ def main() -> None:
     work = functools.partial(try_form, (args.clips, args.batch, tuple(args.size), args.device))
     rows: list[Row] = []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        forms = [form for form in FORMS if form.peer in args.only]
+        forms = [form for form in reversed(FORMS) if form.peer in args.only]
         for future in as_completed([pool.submit(work, form) for form in forms]):
             rows += future.result()
             save(rows, args.output)

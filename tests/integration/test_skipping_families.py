@@ -87,9 +87,13 @@ def test_latents_that_change_shape_midway_start_a_new_history():
 @needs(0, 36)
 @pytest.mark.parametrize(
     ("guider", "options"),
-    [("ClassifierFreeGuidance", {"guidance_rescale": 0.7}), ("ClassifierFreeZeroStarGuidance", {})],
+    [
+        ("ClassifierFreeGuidance", {"guidance_rescale": 0.7}),
+        ("ClassifierFreeZeroStarGuidance", {}),
+        ("AdaptiveProjectedGuidance", {"adaptive_projected_guidance_momentum": -0.5}),
+    ],
 )
-def test_guidance_that_rescales_is_forecast(guider, options):
+def test_guidance_that_rescales_or_projects_is_forecast(guider, options):
     pipe, kwargs = build_least("motif")
     pipe.guider = getattr(diffusers, guider)(6.0, **options)
     forecast, held, stats = errors(pipe, kwargs)
@@ -104,19 +108,24 @@ def assert_computes_every_step(pipe, kwargs, reason):
 
 
 @needs(0, 36)
-@pytest.mark.parametrize(
-    ("guider", "options", "reason"),
-    [("AdaptiveProjectedGuidance", {}, "not linear"), ("ClassifierFreeGuidance", {"start": 0.3}, "a part of the run")],
-)
-def test_other_guidance_computes_every_step(guider, options, reason):
+def test_other_guidance_computes_every_step():
     pipe, kwargs = build_least("hunyuan_video_15", 8)
-    pipe.guider = getattr(diffusers, guider)(6.0, **options)
-    assert_computes_every_step(pipe, kwargs, reason)
+    pipe.guider = diffusers.TangentialClassifierFreeGuidance(6.0)
+    assert_computes_every_step(pipe, kwargs, "not linear")
 
 
-def test_z_images_truncated_guidance_computes_every_step():
-    pipe, kwargs = build_least("z_image", 8)
-    assert_computes_every_step(pipe, kwargs | {"cfg_truncation": 0.5}, "a part of the run")
+@needs(0, 36)
+def test_guidance_that_starts_and_stops_during_the_run_is_forecast():
+    pipe, kwargs = build_least("hunyuan_video_15")
+    pipe.guider = diffusers.ClassifierFreeGuidance(6.0, start=0.45, stop=0.8)
+    forecast, held, stats = errors(pipe, kwargs)
+    assert stats.forecast_passes > SKIPPED and forecast < held / 2
+
+
+def test_z_images_truncated_guidance_is_forecast_though_its_batch_shrinks():
+    pipe, kwargs = build_least("z_image")
+    forecast, held, stats = errors(pipe, kwargs | {"cfg_truncation": 0.3})
+    assert stats.forecast_passes >= SKIPPED - 2 and forecast < held / 2
 
 
 def test_diffusion_forcing_with_delayed_frames_computes_every_step():

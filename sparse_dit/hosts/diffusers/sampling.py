@@ -16,8 +16,16 @@ from sparse_dit.runtime.steps import is_flow
 _EULER = ("FlowMatchEulerDiscreteScheduler", "MiniMaxH3Scheduler")
 _MULTISTEP = ("UniPCMultistepScheduler", "DPMSolverMultistepScheduler", "HeliosScheduler")
 _DDIM, _EDM = "CogVideoXDDIMScheduler", "EDMEulerScheduler"
-_GUIDERS = ("ClassifierFree", "SkipLayer", "PerturbedAttention", "SmoothedEnergy", "AutoGuidance", "LTX2")
-"""How the names start of those that add their branches up, and at most rescale the sum."""
+_GUIDERS = (
+    "ClassifierFree",
+    "SkipLayer",
+    "PerturbedAttention",
+    "SmoothedEnergy",
+    "AutoGuidance",
+    "LTX2",
+    "AdaptiveProjectedGuidance",
+)
+"""How the names start of those that add their branches up and at most rescale the sum, and of APG."""
 _NOISY = ("Ancestral", "LCM", "DMD", "SDE", "TCD", "DDPM", "CogVideoXDPM")
 
 
@@ -84,19 +92,15 @@ def _why_not(scheduler: Any) -> str | None:
 
 
 def _why_not_guided(pipe: Any, total: int) -> str | None:
-    """A debt is repaid through the guidance, so that must weigh it as it weighed the forecasts."""
-    is_partial = (getattr(pipe, "_cfg_truncation", None) or 1) < 1
+    """A debt is repaid through the guidance, so that must weigh it much as it weighed the forecasts."""
     for name in ("guider", "guider_2"):
         if (guider := copy.copy(getattr(pipe, name, None))) is None:
             continue
-        branches = set()
         for index in range(total):
             guider.set_state(index, total, None)
-            branches.add(guider.num_conditions)
-        is_partial |= len(branches) > 1
-        if branches != {1} and not type(guider).__name__.startswith(_GUIDERS):
-            return f"forecasting has not been shown to work with {type(guider).__name__}, which is not linear"
-    return "guidance is on for only a part of the run, which a forecast cannot follow" if is_partial else None
+            if guider.num_conditions > 1 and not type(guider).__name__.startswith(_GUIDERS):
+                return f"forecasting has not been shown to work with {type(guider).__name__}, which is not linear"
+    return None
 
 
 def _why_no_flow(pipe: Any, total: int) -> str:
