@@ -1,9 +1,9 @@
 """Forecasts a flow's velocity over skipped steps, and repays the forecast's error at the next computed step.
 
-It is a Kalman filter, whose clock is the logarithm of the signal-to-noise ratio. The velocity has a slope, which fades
-and is renewed at random. A skipped step follows that slope. The next computed step shows how far off the forecast has
-come, and so what the steps before it should have been. The *debt* is the latent's resulting error. It is added to that
-step's velocity, so that the scheduler itself repairs the latent.
+It is a Kalman filter on a clock of the signal-to-noise ratio, an idea from SpecKCast (Rajabi et al.). The velocity has
+a slope, which fades and is renewed at random. A skipped step follows that slope. The next computed step shows how far
+off the forecast has come, and so what the steps before it should have been. The *debt* is the latent's resulting
+error. It is added to that step's velocity, so that the scheduler itself repairs the latent.
 
 Every output is a weighted sum of stored ones, with weights that depend on the noise levels alone. So nothing waits for
 the device, ranks cannot disagree, and each guidance branch can be forecast by itself.
@@ -29,6 +29,7 @@ class Step(NamedTuple):
 
     @property
     def time(self) -> float:
+        """The filter's clock: the logarithm of the signal's weight over the noise's."""
         return math.log((1 - self.sigma + LEAST_SIGNAL) / self.sigma)
 
 
