@@ -62,7 +62,10 @@ def add_setting_flags(parser: argparse.ArgumentParser, skip: Collection[str] = (
 
 def config_from(args: argparse.Namespace, skip: Collection[str] = (), last: str = "") -> SparseConfig:
     """The settings asked for, with `last` as one more `--config`. Flags named in `skip` are the caller's to read."""
-    return layer_configs([*(args.config or []), *[last] * bool(last)]).replace(**_given(args, SparseConfig, skip))
+    sources = list(args.config or [])
+    if last:
+        sources.append(last)
+    return layer_configs(sources).replace(**_given(args, SparseConfig, skip))
 
 
 def for_the_demo(config: SparseConfig, request: Request) -> SparseConfig:

@@ -18,6 +18,15 @@ from sparse_dit.core.stages import Stages
 from sparse_dit.methods.selecting import ScoredHeads, make_selection, rank_rows, select_best
 
 
+def call_and_its_float32(case, heads, head_dim, dtype, unit_size):
+    layout, settings = CASES[case]
+    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, heads, head_dim), dtype))
+    config, backend = SparseConfig(**settings), backends.load("triton")
+    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), unit_size)
+    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    return call, replace(call, query=query.float(), key=key.float(), value=value.float())
+
+
 @pytest.mark.parametrize(
     ("case", "dtype", "head_dim"),
     [
@@ -29,15 +38,11 @@ from sparse_dit.methods.selecting import ScoredHeads, make_selection, rank_rows,
     ids=str,
 )
 def test_scores_are_the_plain_ones(case, dtype, head_dim):
-    (layout, settings), backend = CASES[case], backends.load("triton")
-    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 1, head_dim), dtype))
-    config = SparseConfig(**settings)
-    budget = make_budget(layout, layout.packed_tokens, config, config.block_shape or (128, 128), 64)
-    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
+    call, exact = call_and_its_float32(case, 1, head_dim, dtype, 64)
+    layout, budget, backend, query = call.key_layout, call.budget, call.backend, call.query
     # Two orders at once, as the probes give them.
     order = torch.rand(2, layout.video_tokens, generator=torch.Generator().manual_seed(0)).argsort().int().to(DEVICE)
     index = order.flip(0)[:, budget.free_queries] + layout.video_start
-    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
     plain, fused = rank_rows(exact, Stages(), index, order), rank_rows(call, backend.stages(query), index, order)
     tolerance = 1e-3 if dtype == torch.float32 else 3e-2
     torch.testing.assert_close(fused.scores, plain.scores, atol=1e-6, rtol=tolerance)
@@ -55,14 +60,9 @@ def test_scores_are_the_plain_ones(case, dtype, head_dim):
     ids=str,
 )
 def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
-    (layout, settings), backend, generator = CASES[case], backends.load("triton"), torch.Generator().manual_seed(0)
-    query, key, value = (x[0] for x in on_device(clumped(layout.tokens, 2, head_dim), dtype))
-    config, probes = SparseConfig(**settings), 100 if DEVICE == "cuda" else 5
-    budget = make_budget(
-        layout, layout.packed_tokens, config, config.block_shape or (128, 128), None if config.block_shape else 64
-    )
-    call = Call(query, key, value, torch.empty_like(query), layout, layout, budget, backend, head_dim**-0.5)
-    exact = replace(call, query=query.float(), key=key.float(), value=value.float())
+    call, exact = call_and_its_float32(case, 2, head_dim, dtype, None if "block_shape" in CASES[case][1] else 64)
+    layout, budget, backend, query = call.key_layout, call.budget, call.backend, call.query
+    generator, probes = torch.Generator().manual_seed(0), 100 if DEVICE == "cuda" else 5
     order = torch.rand(2, layout.video_tokens, generator=generator).argsort().int().to(DEVICE)
     limits = make_selection(exact, Stages(), Order(order, order)).limits
     scores = torch.rand(2, probes, (budget.free_keys.stop - budget.free_keys.start) // budget.unit, generator=generator)
