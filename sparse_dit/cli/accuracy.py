@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparse_dit.cli import flags
-from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
-from sparse_dit.config import SparseConfig
+from sparse_dit.cli.measuring import add_sweep_flag, announce, show, swept_configs, warnings_only, with_a_prompt
 from sparse_dit.text.errors import InputError
-from sparse_dit.tools.accuracy import grid
 from sparse_dit.tools.loading.request import Request
 from sparse_dit.tools.output.digests import digest, file_digest
 
@@ -28,14 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("comparing")
     flags.add_prompts_flag(group)
     group.add_argument("--seeds", metavar="N", nargs="+", help="make each prompt with each of these seeds")
-    group.add_argument(
-        "--sweep",
-        metavar="SETTING=A,B",
-        nargs="+",
-        action="extend",
-        help="try every combination of these values; config=fast,balanced tries named configs or files "
-        f"(default: {_DEFAULT_SWEEP}, without --sparsity or --config)",
-    )
+    add_sweep_flag(group, f" (default: {_DEFAULT_SWEEP}, without --sparsity or --config)")
     group.add_argument("--lpips", action="store_true", help="also measure LPIPS; needs the lpips extra")
     group.add_argument("--per-layer", action="store_true", help="also find the layers and steps that lose the most")
     group.add_argument(
@@ -53,7 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    configs, request = _configs(args), with_a_prompt(flags.request_from(args))
+    is_chosen = args.sparsity is not None or args.config is not None
+    configs = swept_configs(args, [] if is_chosen else [_DEFAULT_SWEEP])
+    request = with_a_prompt(flags.request_from(args))
     configs = {flags.for_the_demo(config, request): name for config, name in configs.items()}
     requests = flags.requests_from(args, request, _seeds(args, request))
     if args.output is not None and not args.output.strip():
@@ -113,21 +106,6 @@ def _shared(plan: Plan, flagged: Request) -> dict[str, Any]:
     has_own_picture = any(each.image != flagged.image for each in plan.requests)
     as_flagged = [*_OF_A_ROW, *(["height", "width"] if has_own_picture else [])]
     return replace(plan.request, **{name: getattr(flagged, name) for name in as_flagged}).to_dict()
-
-
-def _configs(args: argparse.Namespace) -> dict[SparseConfig, str | None]:
-    """Each with a name, if it comes from a swept config. That goes over `--config`, and under the other flags."""
-    chosen = args.sparsity is not None or args.config is not None
-    axes = grid.parse_axes(args.sweep or ([] if chosen else [_DEFAULT_SWEEP]))
-    configs: dict[SparseConfig, str | None] = {}
-    for source in axes.pop("config", None) or [""]:
-        for config in grid.expand(flags.config_from(args, last=source), axes):
-            varied = (f"{name}={config.to_dict()[name]}" for name in axes)
-            configs.setdefault(config, " ".join([source, *varied]) if source else None)
-    for name in axes:
-        if getattr(args, name) is not None:
-            raise InputError(f"{name} is both swept and set by --{name.replace('_', '-')}; give one of them")
-    return configs
 
 
 def _seeds(args: argparse.Namespace, request: Request) -> list[int]:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import argparse
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sparse_dit.cli import flags
-from sparse_dit.cli.measuring import announce, show, warnings_only, with_a_prompt
+from sparse_dit.cli.measuring import add_sweep_flag, announce, show, swept_configs, warnings_only, with_a_prompt
+from sparse_dit.config import SparseConfig
 from sparse_dit.text import parsing
 from sparse_dit.text.errors import InputError
 from sparse_dit.text.files import write_atomic
+from sparse_dit.tools.latency.overview import overview_row, overview_text
 from sparse_dit.tools.loading.random_weights import BLUEPRINTS, blueprint_name
 from sparse_dit.tools.loading.request import Request
+from sparse_dit.tools.measuring.grid import labels
 from sparse_dit.tools.output.destination import check_output
 from sparse_dit.tools.output.names import claim_free, set_aside
+from sparse_dit.tools.output.tables import csv_text
 
 if TYPE_CHECKING:
     from sparse_dit.tools.measuring.runner import Runner
@@ -32,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"build a model at full size, with no download: {', '.join(BLUEPRINTS)}",
     )
+    add_sweep_flag(group)
     group.add_argument("--also-eager", action="store_true", help="with --compile: measure without it first")
     group.add_argument("--repeats", metavar="N", default="2", help="timed trials of each side (default: %(default)s)")
     group.add_argument(
@@ -54,37 +60,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config, request = flags.config_from(args), with_a_prompt(flags.request_from(args))
+    named, request = swept_configs(args), with_a_prompt(flags.request_from(args))
     counts = {name: _count(args, name) for name in _LEAST if getattr(args, name) is not None}
     if args.also_eager and not args.compile:
         raise InputError("--also-eager needs --compile; without it the run is eager already")
     modes = ("eager", "compiled") if args.also_eager else ("compiled" if args.compile else "eager",)
     blueprint = None if args.random_weights is None else _named_model(args, request)
-    config = flags.for_the_demo(config, request) if blueprint is None else config
-    path, is_folder = check_output(args.output, [".json"])
+    if blueprint is None:
+        named = {flags.for_the_demo(config, request): name for config, name in named.items()}
+    configs, (output, is_folder) = labels(named), check_output(args.output, [".json"])
+    if len(configs) > 1 and not is_folder:
+        raise InputError(f"--output names one file, and --sweep asks for {len(configs)} configs; give a folder")
 
     from sparse_dit.hosts.diffusers.processor import suspended
     from sparse_dit.tools.latency.text import heading, mode_text
     from sparse_dit.tools.latency.trials import Protocol, measure_latency
     from sparse_dit.tools.loading.devices import check_backend
 
-    check_backend(config.backend)
+    for config in configs:
+        check_backend(config.backend)
     protocol = Protocol(modes=modes, random_weights=blueprint is not None, **counts)
     runner = _load(request) if blueprint is None else _build(blueprint, request)
+    paths: dict[SparseConfig, Path] = {}
+    rows: list[dict[str, Any]] = []
     with warnings_only(), suspended(runner.pipe):
-        for number, results in enumerate(measure_latency(runner, config, protocol, announce)):
-            if number == 0 and is_folder:
-                path = claim_free(path / "latency.json")
-            elif number == 0:
-                set_aside(path)
-            write_atomic(path, json.dumps(results, indent=1) + "\n")
+        for config, results in measure_latency(runner, configs, protocol, announce):
+            if config not in paths:
+                paths[config] = _take(output, is_folder)
+            write_atomic(paths[config], json.dumps(results, indent=1) + "\n")
             mode, trials = list(results["modes"].items())[-1]
             if len(trials["sparse"]) == protocol.repeats:
-                if mode == modes[0]:
+                if not rows:
                     show(f"\n{heading(results)}")
-                show(f"\n{mode_text(mode, trials)}\n")
-    show(f"Wrote {path}")
+                title = f"{configs[config]}:\n" if args.sweep else ""
+                show(f"\n{title}{mode_text(mode, trials)}\n")
+                rows.append(overview_row(configs[config], mode, trials["summary"]) | {"file": paths[config].name})
+    if len(configs) > 1:
+        output = claim_free(output / "latency.csv")
+        write_atomic(output, csv_text(rows))
+        show(f"{overview_text(rows)}\n\nWrote {output}, and those files beside it")
+    else:
+        show(f"Wrote {paths[config]}")
     return 0
+
+
+def _take(output: Path, is_folder: bool) -> Path:
+    """The file for one config's results."""
+    if is_folder:
+        return claim_free(output / "latency.json")
+    set_aside(output)
+    return output
 
 
 def _count(args: argparse.Namespace, name: str) -> int:

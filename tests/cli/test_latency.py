@@ -1,3 +1,4 @@
+import csv
 import json
 from dataclasses import replace
 
@@ -137,6 +138,38 @@ def test_an_interruption_keeps_the_trials_made_and_the_next_result_does_not_repl
     assert saved("latency-2.json")["complete"]
 
 
+def overview(name="latency.csv"):
+    with open(f"outputs/{name}", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_sweep_times_each_config_against_the_same_dense_trials(command, saved, capsys):
+    assert main([*command, "--steps=8", "--sweep", "skip_steps=0,3"]) == 0
+    rows = overview()
+    assert [row["config"] for row in rows] == ["sparsity=0.3 skip_steps=0", "sparsity=0.3 skip_steps=3"]
+    for row, skipped in zip(rows, (0, 2), strict=True):
+        results = saved(row["file"])
+        dense, sparse, summary = results["modes"]["eager"].values()
+        assert results["complete"] and len(dense) == 2 and dense == saved()["modes"]["eager"]["dense"]
+        assert [trial["stats"]["forecast_passes"] for trial in sparse] == [skipped] * 2
+        assert (row["covers"], float(row["speedup"])) == ("end to end", summary["speedup"]["total"])
+        assert float(row["dense_s"]) / float(row["sparse_s"]) == pytest.approx(float(row["speedup"]))
+    assert capsys.readouterr().out.count("sparsity=0.3 skip_steps=3") == 2
+
+
+def test_a_sweep_of_a_few_steps_lists_estimates_and_keeps_earlier_files(command, saved, tmp_path):
+    (tmp_path / "outputs").mkdir()
+    mine = [tmp_path / "outputs" / name for name in ("latency.csv", "latency.json")]
+    for path in mine:
+        path.write_text("mine")
+    assert main([*command, "--steps=8", "--per-step", "--repeats=1", "--sweep", "dense_layers=0,2"]) == 0
+    sparse, dense = overview("latency-2.csv")
+    projection = saved(sparse["file"])["modes"]["eager"]["summary"]["projection"]
+    assert (sparse["covers"], float(sparse["speedup"])) == ("denoising, estimated for 8 steps", projection["speedup"])
+    assert (dense["covers"], dense["speedup"]) == ("nothing was skipped", "")
+    assert [path.read_text() for path in mine] == ["mine"] * 2
+
+
 def test_a_run_that_stays_dense_says_so(command, saved, capsys):
     assert main([*command, "--per-step", "--repeats", "1", "--min-tokens", "9999"]) == 0
     assert saved()["modes"]["eager"]["summary"]["speedup"] == {}
@@ -207,6 +240,8 @@ def test_both_sides_are_compiled_before_they_are_timed(narrow_blueprints, saved,
         (["--random-weights", "wan-14b", "--offload"], "leave out --offload"),
         (["--random-weights", "wan-14b", "--height", "700"], "multiple of 16"),
         (["--output", "times.csv"], "must end in .json"),
+        (["--sweep", "config=fast,draft", "--output", "times.json"], "give a folder"),
+        (["--sweep", "sparsity=0.5,0.7", "--sparsity", "0.6"], "both swept and set"),
         (["--sparsity", "70"], "did you mean 0.7?"),
     ],
 )

@@ -1,14 +1,14 @@
 import pytest
 
 from sparse_dit.config import SparseConfig
-from sparse_dit.tools.accuracy.grid import expand, labels, parse_axes
+from sparse_dit.tools.measuring.grid import expand, labels, parse_axes
 
 
 def test_every_combination_once_on_top_of_the_base():
     axes = parse_axes(["sparsity=0.5, 80%,0.8", "Block-Shape=128x512,none"])
     configs = expand(SparseConfig(dense_layers=3), axes)
     assert {config.dense_layers for config in configs} == {3}
-    assert labels(configs) == [
+    assert list(labels(dict.fromkeys(configs)).values()) == [
         "sparsity=0.5 block_shape=128x512",
         "sparsity=0.5 block_shape=auto",
         "sparsity=0.8 block_shape=128x512",
@@ -18,7 +18,7 @@ def test_every_combination_once_on_top_of_the_base():
 
 def test_bounds_beside_a_fixed_sparsity():
     configs = expand(SparseConfig(sparsity=0.9), parse_axes(["max-error=none,2%"]))
-    assert labels(configs) == ["sparsity=0.9 max_error=none", "sparsity=0.9 max_error=0.02"]
+    assert list(labels(dict.fromkeys(configs)).values()) == [f"sparsity=0.9 max_error={e}" for e in ("none", 0.02)]
 
 
 @pytest.mark.parametrize(

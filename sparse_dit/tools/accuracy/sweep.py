@@ -10,12 +10,12 @@ from sparse_dit.config import SparseConfig
 from sparse_dit.hosts.diffusers.processor import suspended
 from sparse_dit.text.errors import InputError
 from sparse_dit.tools.accuracy.comparison import comparison_path, write_comparison
-from sparse_dit.tools.accuracy.grid import labels
 from sparse_dit.tools.accuracy.identity import Case, config_key
 from sparse_dit.tools.accuracy.layer_errors import measure_layers
 from sparse_dit.tools.accuracy.metrics import FrameDistance, audio_psnr, compare
 from sparse_dit.tools.accuracy.store import ELSEWHERE, Store
 from sparse_dit.tools.measuring.baseline import Baseline, intercept
+from sparse_dit.tools.measuring.grid import labels
 from sparse_dit.tools.measuring.runner import Runner
 from sparse_dit.tools.output.names import set_aside
 from sparse_dit.tools.output.video import Clip
@@ -46,8 +46,7 @@ class Sweep:
 
     @property
     def labels(self) -> dict[SparseConfig, str]:
-        by_settings = zip(self.configs.items(), labels(list(self.configs)), strict=True)
-        return {config: name or label for (config, name), label in by_settings}
+        return labels(self.configs)
 
     def is_finished(self) -> bool:
         is_whole = self.store.is_verified and self.store.results["baseline"] is not None and self._has(self.floor)

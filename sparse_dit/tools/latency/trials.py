@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from sparse_dit.config import SparseConfig
 from sparse_dit.runtime.schedule import Schedule
 from sparse_dit.tools.latency.steps import one_of_each, steps_by_kind
 from sparse_dit.tools.latency.summary import summarise
+from sparse_dit.tools.measuring.baseline import Baseline
 from sparse_dit.tools.measuring.runner import Runner
 from sparse_dit.tools.measuring.stacks import compile_blocks, compiled_graphs
 from sparse_dit.tools.measuring.timing import peak_memory
@@ -34,12 +35,53 @@ class Protocol:
 
 
 def measure_latency(
-    runner: Runner, config: SparseConfig, protocol: Protocol, announce: Callable[[str], None]
-) -> Iterator[dict[str, Any]]:
-    """Yield the results so far after every trial. They are `complete` in the last."""
+    runner: Runner, configs: Mapping[SparseConfig, str], protocol: Protocol, announce: Callable[[str], None]
+) -> Iterator[tuple[SparseConfig, dict[str, Any]]]:
+    """Yield a config and its results so far, whenever a trial adds to them. They are `complete` in its last.
+
+    `configs` gives each a name. They share the dense trials.
+    """
     announce("finding the fastest dense kernel")
     baseline = runner.baseline(protocol.warmup_blocks)
-    results: dict[str, Any] = {
+    results = {config: _no_trials_yet(runner, config, protocol, baseline) for config in configs}
+    schedules = {config: runner.schedule(config) for config in configs}
+    projected = {} if protocol.per_step is None else schedules
+    if protocol.project_steps is not None:
+        projected = {config: runner.schedule(config, protocol.project_steps) for config in configs}
+
+    def trial(title: str, schedule: Schedule | None) -> dict[str, Any]:
+        announce(title)
+        made = _timed_trial(runner, schedule, protocol)
+        if made["compiled_during_run"]:
+            announce("torch.compile worked during that trial, so it is made again")
+            return _timed_trial(runner, schedule, protocol)
+        return made
+
+    with baseline.use():
+        for mode in protocol.modes:
+            announce(f"{mode}: warming up")
+            if mode == "compiled":
+                compile_blocks(runner.pipe)
+            dense: list[dict[str, Any]] = []
+            for config in configs:
+                runner.warm_up_sparse(config, protocol.warmup_blocks)
+                results[config]["modes"][mode] = {"dense": dense, "sparse": [], "summary": None}
+            runner.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
+            # The sides alternate, so that a card that heats up slows both alike.
+            for repeat in range(1, protocol.repeats + 1):
+                count = f"trial {repeat} of {protocol.repeats}"
+                dense.append(trial(f"{mode}: dense {count}", None))
+                yield from results.items()
+                for config, name in configs.items():
+                    trials = results[config]["modes"][mode]
+                    trials["sparse"].append(trial(f"{mode}: sparse {count}, {name}", schedules[config]))
+                    trials["summary"] = summarise(trials, baseline, projected.get(config))
+                    results[config]["complete"] = mode == protocol.modes[-1] and repeat == protocol.repeats
+                    yield config, results[config]
+
+
+def _no_trials_yet(runner: Runner, config: SparseConfig, protocol: Protocol, baseline: Baseline) -> dict[str, Any]:
+    return {
         "format_version": FORMAT_VERSION,
         "command": "latency",
         "complete": False,
@@ -50,32 +92,6 @@ def measure_latency(
         "baseline": asdict(baseline),
         "modes": {},
     }
-    schedule = runner.schedule(config)
-    projected = None if protocol.per_step is None else schedule
-    if protocol.project_steps is not None:
-        projected = runner.schedule(config, protocol.project_steps)
-    with baseline.use():
-        for mode in protocol.modes:
-            announce(f"{mode}: warming up")
-            if mode == "compiled":
-                compile_blocks(runner.pipe)
-            runner.warm_up_sparse(config, protocol.warmup_blocks)
-            runner.warm_up_dense(decode=protocol.per_step is None, blocks=protocol.warmup_blocks)
-            trials: dict[str, Any] = {"dense": [], "sparse": [], "summary": None}
-            results["modes"][mode] = trials
-            for repeat in range(protocol.repeats):
-                # The sides alternate, so that a card that heats up slows both alike.
-                for side, settings in (("dense", None), ("sparse", schedule)):
-                    announce(f"{mode}: {side} trial {repeat + 1} of {protocol.repeats}")
-                    trial = _timed_trial(runner, settings, protocol)
-                    if trial["compiled_during_run"]:
-                        announce("torch.compile worked during that trial, so it is made again")
-                        trial = _timed_trial(runner, settings, protocol)
-                    trials[side].append(trial)
-                    if side == "sparse":
-                        trials["summary"] = summarise(trials, baseline, projected)
-                        results["complete"] = mode == protocol.modes[-1] and repeat + 1 == protocol.repeats
-                    yield results
 
 
 def _timed_trial(runner: Runner, schedule: Schedule | None, protocol: Protocol) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sparse_dit.config import SparseConfig
 from sparse_dit.text.errors import InputError
@@ -34,9 +34,12 @@ def expand(base: SparseConfig, axes: dict[str, list[str]]) -> list[SparseConfig]
     return list(dict.fromkeys(base.replace(**dict(zip(axes, values, strict=True))) for values in combinations))
 
 
-def labels(configs: Sequence[SparseConfig]) -> list[str]:
-    """Each config's sparsity, followed by the other settings in which the configs differ."""
+def labels(configs: Mapping[SparseConfig, str | None]) -> dict[SparseConfig, str]:
+    """Each config's name, or else its sparsity, followed by the other settings in which the configs differ."""
     settings = [config.to_dict() for config in configs]
     keys = [key for key, first in settings[0].items() if key == "sparsity" or any(s[key] != first for s in settings)]
     unset = {key: "none" if key == "max_error" else "auto" for key in keys}
-    return [" ".join(f"{key}={unset[key] if s[key] is None else s[key]}" for key in keys) for s in settings]
+    return {
+        config: name or " ".join(f"{key}={unset[key] if own[key] is None else own[key]}" for key in keys)
+        for (config, name), own in zip(configs.items(), settings, strict=True)
+    }
