@@ -53,6 +53,12 @@ def test_the_bound_is_met_and_a_block_fewer_would_miss_it(settings):
     assert error_of(make(**settings, max_error=None, sparsity=sparser)(*inputs, layer=0), *inputs) > 0.85 * BOUND
 
 
+def test_a_layer_of_many_heads_meets_it_with_fewer_probes_of_each():
+    inputs, attention = layer(heads=12), make()
+    assert 0.6 * BOUND < error_of(attention(*inputs, layer=0), *inputs) < 1.15 * BOUND
+    assert attention.stats().sparse_calls == 1
+
+
 def test_a_looser_bound_skips_more_until_sparsity_caps_it():
     inputs, found = layer(), []
     for bound in (0.03, 0.08, 1):

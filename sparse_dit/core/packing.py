@@ -55,10 +55,14 @@ def _as_table(tokens: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         tokens = tokens.clone(memory_format=torch.contiguous_format)
     head_step, token_step = tokens.stride(0) // head_dim, tokens.stride(1) // head_dim
     table = tokens.as_strided(((heads - 1) * head_step + (count - 1) * token_step + 1, head_dim), (head_dim, 1))
-    starts = torch.arange(heads, device=tokens.device, dtype=index.dtype)[:, None] * head_step
-    if index.shape[0] > heads:
-        starts = starts.repeat(index.shape[0] // heads, 1)
+    starts = _first_rows(heads, index.shape[0], head_step, index.dtype, tokens.device)
     return table, torch.add(starts, index, alpha=token_step)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_rows(heads: int, listed: int, head_step: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[listed, 1]: where each head starts in the table."""
+    return (torch.arange(heads, device=device, dtype=dtype)[:, None] * head_step).repeat(listed // heads, 1)
 
 
 def invert(order: Tensor) -> Tensor:

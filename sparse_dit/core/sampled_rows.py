@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from sparse_dit.core import compensation
-from sparse_dit.core.blocks import GROUP_SIZE, stretch
+from sparse_dit.core.blocks import GROUP_SIZE
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import ABSENT, OutlierLimits, Spreads
 from sparse_dit.core.ordering.clusters import spread_evenly
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import source_index
-from sparse_dit.core.selection import with_pins
-from sparse_dit.core.windows import Windows, finite, for_estimates
+from sparse_dit.core.windows import Windows
 
 Gather = Callable[[Tensor, Tensor, int], Windows]
 """As `windows.gather_windows`."""
@@ -32,19 +31,6 @@ class Probes(NamedTuple):
     row: Tensor
 
 
-class Ladder(NamedTuple):
-    """Some probes, and selections of growing size for them, which are called *rungs*. All have the heads first."""
-
-    query: Tensor
-    """[heads, probes, head_dim], with no NaN or infinity."""
-    query_squares: Tensor
-    """Float32 [heads, probes, head_dim]: the mean squared query of each probe's row."""
-    scores: Tensor
-    """Float32 [heads, probes, units]: those of each probe's row."""
-    least: Tensor
-    """Float32 [heads, probes, rungs]: the least score that each rung keeps."""
-
-
 class _StandIns(NamedTuple):
     weight: Tensor
     """Float32 [probes, heads, free groups]"""
@@ -54,11 +40,15 @@ class _StandIns(NamedTuple):
     """[probes, heads, head_dim]: the slope's term."""
 
 
-def pick_probes(call: Call, order: Order, count: int) -> tuple[Probes, Tensor]:
-    """Probes spread over the order's free queries, and their places in the sequence, [heads, probes]."""
+def pick_probes(call: Call, count: int) -> Probes:
+    """Spread over the free queries of any order."""
     free = call.budget.free_queries
-    probes = _spread(count, free.stop - free.start, call.budget.block_shape[0], call.query.device)
-    return probes, source_index(order.query, call.query_layout)[:, free].index_select(1, probes.place)
+    return _spread(count, free.stop - free.start, call.budget.block_shape[0], call.query.device)
+
+
+def probe_places(call: Call, order: Order, probes: Probes) -> Tensor:
+    """[heads, probes]: their places in the sequence."""
+    return source_index(order.query, call.query_layout)[:, call.budget.free_queries].index_select(1, probes.place)
 
 
 @functools.lru_cache(maxsize=16)
@@ -128,15 +118,3 @@ class SampledRows:
         skipped_mass = weight.sum(-1, keepdim=True)
         total += torch.einsum("phsg,hgd->phsd", weight.to(dtype), value)
         return total.addcmul_(skipped_mass, lean[:, :, None]) / (mass + skipped_mass)
-
-
-def ladder_errors(call: Call, gather: Gather, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
-    """[rungs + 1]: the probes' summed squared error on each rung, and last their exact outputs' summed square."""
-    budget, rows = call.budget, SampledRows(call, gather, for_estimates(ladder.query), key_order)
-    rows.add_stand_ins(ladder.query_squares, limits)
-    least = torch.cat([ladder.least, torch.full_like(ladder.least[..., :1], -torch.inf)], dim=-1)
-    scores, least = (each.transpose(0, 1).contiguous() for each in (ladder.scores, least))
-    kept = stretch(scores[:, :, None] >= least[..., None], budget.unit // GROUP_SIZE)
-    outputs = finite(rows.outputs(with_pins(kept, budget.free_groups.start, rows.groups - budget.free_groups.stop)))
-    outputs[:, :, :-1] -= outputs[:, :, -1:]
-    return outputs.square_().sum((0, 1, 3))

@@ -44,6 +44,20 @@ class Ranking(NamedTuple):
     """[heads, rows]: the count at which `top_p` stops each row."""
 
 
+class ScoredHeads(NamedTuple):
+    """All that the selection of a chunk of heads is made from, whatever its budget."""
+
+    ranking: Ranking
+    share: Tensor
+    """As in `Scores`."""
+    key_variance: Tensor
+    """[heads, free groups, head_dim]"""
+    value_squares: Tensor
+    """[heads, free groups]"""
+    query_squares: Tensor
+    """[heads, rows, head_dim]: each row's mean squared query."""
+
+
 class Gains(NamedTuple):
     """The error that each block of a layer's whole rows removes, but for each row's best, which it always keeps."""
 
@@ -51,6 +65,9 @@ class Gains(NamedTuple):
     """[heads, whole rows, blocks - 1], descending."""
     best_first: Tensor
     """All of them in one line, even where `of_rows` has only some of the heads."""
+
+    def of_heads(self, heads: slice) -> "Gains":
+        return self._replace(of_rows=self.of_rows[heads])
 
     @property
     def layer_rows(self) -> int:

@@ -8,17 +8,16 @@ from sparse_dit.core.blocks import GROUP_SIZE, block_means, count_blocks, from_b
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import Groups, OutlierLimits, StandIns, ValueRange
+from sparse_dit.core.ladder import Ladder, ladder_errors
 from sparse_dit.core.ordering.clusters import Side, cluster_orders
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import invert, pack, source_index, take, unpack
-from sparse_dit.core.sampled_rows import Ladder, ladder_errors
 from sparse_dit.core.selection import (
     Gains,
     Ranking,
     Selection,
     count_bought,
     count_pairs,
-    find_rungs,
     keep_groups,
     pooled_log_mass,
     select,
@@ -74,11 +73,8 @@ class Stages:
     def find_outlier_limits(self, skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
         return compensation.find_outlier_limits(skipped_share, key_variance, value_squares)
 
-    def find_rungs(self, ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
-        return find_rungs(ranking, gains, rows, keeps)
-
-    def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
-        return ladder_errors(call, self.gather_windows, key_order, limits, ladder)
+    def ladder_errors(self, call: Call, order: Order, ladder: Ladder) -> Tensor:
+        return ladder_errors(call, self.gather_windows, order, ladder)
 
     def attend(self, call: Call, order: Order, selection: Selection) -> None:
         """Fill `call.output` by the `clustered` method. The stages below are its parts."""

@@ -7,7 +7,6 @@ so its error is measured again when it is oldest, and the next renewal leaves ro
 
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,17 +18,19 @@ from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.host_copy import HostCopy
-from sparse_dit.core.memory import joined, within_memory
+from sparse_dit.core.ladder import Ladder
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, take
-from sparse_dit.core.sampled_rows import Ladder, Probes, pick_probes
-from sparse_dit.core.selection import Selection
+from sparse_dit.core.sampled_rows import Probes, pick_probes, probe_places
+from sparse_dit.core.selection import Selection, find_gains
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import finite
-from sparse_dit.methods.selecting import ScoredHeads, score_heads, select_best
+from sparse_dit.methods.selecting import score_heads, select_best
 from sparse_dit.methods.slot import Estimate
 
-PROBES, RUNGS = 256, 10
+RUNGS = 10
+PROBES, LEAST_PROBES, LAYER_PROBES = 256, 128, 1536
+"""Of each head; but a layer of many heads takes fewer of each, down to the second number, for the third in all."""
 LEAST_SPARSITY = 0.2
 """Below it, a sparse call is about as slow as a dense one."""
 MOST_GROWTH = 3.0
@@ -41,32 +42,34 @@ class Rungs(NamedTuple):
     every_keep: Tensor
     """Int32: each value from the first of those to the last; and one more, which stands for dense attention."""
     between: Tensor
-    """Float32 [every keep, rungs]: the weights that interpolate the rungs' errors. Dense attention has none."""
+    """Float32 [every keep, rungs + 1]: interpolates the errors of `ladder_errors`. Dense attention has none."""
 
 
 def bounded_selection(
     call: Call, stages: Stages, order: Order, bound: float, last: Estimate | None
 ) -> tuple[Selection | None, Estimate]:
     """The selection, or None if the call must be dense to meet the bound. `last` is from the renewal before."""
-    budget, scored, rungs = call.budget, score_heads(call, stages, order), _rungs(call.budget, call.key.device)
-    probes, places = pick_probes(call, order, PROBES)
-    query = finite(take(call.query, places))
-    ladder = Ladder(
-        query, scored.query_squares.index_select(1, probes.row), *_probe_scores(scored, stages, probes, rungs)
+    budget, rungs = call.budget, _rungs(call.budget, call.key.device)
+    probes = pick_probes(call, min(max(LAYER_PROBES // len(call.query), LEAST_PROBES), PROBES))
+    # A ladder takes about as much memory again as the scores.
+    chunks = [(heads, part, order.of_heads(heads)) for heads, part in call.head_chunks(stages.chunk_tokens // 2)]
+    scored = [score_heads(part, stages, own_order) for _, part, own_order in chunks]
+    gains = find_gains([each.ranking for each in scored], budget)
+    squares = (
+        stages.ladder_errors(part, own_order, Ladder(own, gains and gains.of_heads(heads), probes, rungs.keeps))
+        for (heads, part, own_order), own in zip(chunks, scored, strict=True)
     )
-    squares = within_memory(lambda: _squared_errors(call, stages, order, scored, ladder), call.query, call.key)
-    errors = rungs.between @ (squares[:-1] / squares[-1].clamp(min=1e-30)).sqrt()
+    norms = functools.reduce(torch.add, squares).sqrt()
+    errors = rungs.between @ norms / norms[-1].clamp(min=1e-15)
 
-    rounding = (
-        torch.tensor(last.rounding, device="cpu") if last and last.error is not None else _rounding_error(call, query)
-    )
+    rounding = last.rounding if last and last.error is not None else _rounding_error(call, order, probes)
     # Unrelated errors add as squares.
-    room, growth = (bound**2 - rounding.square()).clamp(min=0).sqrt(), _growth(last, bound)
-    first_within = (errors > room / growth).float().argmin(0, keepdim=True)
-    choice = HostCopy(first_within, errors, rounding)
-    kept = select_best(scored, stages, rungs.every_keep.index_select(0, first_within))
+    room, growth = bound**2 - rounding**2, _growth(last, bound)
+    first_within = (errors.square() > room / growth**2).float().argmin(0, keepdim=True)
+    choice = HostCopy(first_within, errors, *[rounding] if isinstance(rounding, Tensor) else [])
+    kept = select_best(scored, gains, stages, rungs.every_keep.index_select(0, first_within))
 
-    extra_blocks, rounded = int(choice.read(0)), float(choice.read(2))
+    extra_blocks, rounded = int(choice.read(0)), float(choice.read(2)) if isinstance(rounding, Tensor) else rounding
     if rounded >= bound or extra_blocks == len(errors) - 1:
         return None, Estimate(None, rounded, growth)
     selection = kept.selection(replace(budget, keep=budget.keep + extra_blocks))
@@ -79,37 +82,18 @@ def _rungs(budget: Budget, device: torch.device) -> Rungs:
     most = max(budget.keep * spare_pairs // budget.free_pairs, budget.keep)
     keeps = sorted({round(budget.keep * (most / budget.keep) ** (rung / (RUNGS - 1))) for rung in range(RUNGS)})
     every_keep = np.arange(keeps[0], keeps[-1] + 2, dtype=np.int32)
-    between = np.stack([np.interp(every_keep, keeps, one, right=0) for one in np.eye(len(keeps))], axis=1)
+    between = np.stack(
+        [np.interp(every_keep, keeps, one, right=0) for one in np.eye(len(keeps) + 1, len(keeps))], axis=1
+    )
     tables = np.array(keeps, dtype=np.int32), every_keep.clip(max=keeps[-1]), between.astype(np.float32)
     return Rungs(*(torch.from_numpy(table).to(device, non_blocking=True) for table in tables))
 
 
-def _squared_errors(call: Call, stages: Stages, order: Order, scored: ScoredHeads, ladder: Ladder) -> Tensor:
-    """As `Stages.ladder_errors`, over all the heads."""
-    shares = joined([share.sum(1) for share in scored.shares])
-    limits = stages.find_outlier_limits(shares, scored.key_variance, scored.value_squares)
-    sums = (
-        stages.ladder_errors(part, order.key[heads], limits.of_heads(heads), Ladder(*(each[heads] for each in ladder)))
-        for heads, part in call.head_chunks(stages.chunk_tokens // 2)
-    )
-    return functools.reduce(torch.add, sums)
-
-
-def _probe_scores(scored: ScoredHeads, stages: Stages, probes: Probes, rungs: Rungs) -> Iterator[Tensor]:
-    """The `scores` and `least` of a `Ladder`."""
-    chunks, first, gains = [], 0, scored.gains
-    for ranking in scored.rankings:
-        stop = first + len(ranking.scores)
-        own_gains = gains and gains._replace(of_rows=gains.of_rows[first:stop])
-        chunks.append(stages.find_rungs(ranking, own_gains, probes.row, rungs.keeps))
-        first = stop
-    return map(joined, zip(*chunks, strict=True))
-
-
-def _rounding_error(call: Call, query: Tensor) -> Tensor:
-    """What 8 bits cost these queries with nothing skipped."""
+def _rounding_error(call: Call, order: Order, probes: Probes) -> Tensor | float:
+    """What 8 bits cost the probes with nothing skipped."""
     if (native := call.backend.native()) is call.backend:
-        return torch.zeros((), device="cpu")
+        return 0.0
+    query = finite(take(call.query, probe_places(call, order, probes)))
     inputs = query[None], pack(call.key, call.key_layout)[None], pack(call.value, call.key_layout)[None]
     # Not by `dense`, which may leave so few queries in the model's precision.
     shape, columns = call.budget.block_shape, call.budget.columns

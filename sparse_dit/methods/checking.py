@@ -13,7 +13,7 @@ from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import find_value_range
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, take
-from sparse_dit.core.sampled_rows import Probes, SampledRows, pick_probes
+from sparse_dit.core.sampled_rows import Probes, SampledRows, pick_probes, probe_places
 from sparse_dit.core.selection import Selection, with_pins
 from sparse_dit.core.stages import select_pooled
 from sparse_dit.core.windows import finite, gather_windows
@@ -62,7 +62,7 @@ def check_dense(call: Call, precision: str) -> Tensor:
 
 def _sample(call: Call, order: Order) -> tuple[Probes, Tensor, SampledRows]:
     """In float32 and plain torch, which share nothing with the back end. The places are the probes' in the sequence."""
-    probes, places = pick_probes(call, order, PROBES)
+    places = probe_places(call, order, probes := pick_probes(call, PROBES))
     return probes, places, SampledRows(call, gather_windows, take(call.query, places).float(), order.key)
 
 

@@ -1,5 +1,6 @@
 """The selection of `clustered`: score every head's rows, share out the layer's budget, and keep the best keys."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from sparse_dit.core.scoring import Scores
 from sparse_dit.core.selection import (
     Gains,
     Ranking,
+    ScoredHeads,
     Selection,
     count_free_pairs,
     find_gains,
@@ -24,21 +26,6 @@ from sparse_dit.core.selection import (
 )
 from sparse_dit.core.stages import Stages
 from sparse_dit.core.windows import Windows
-
-
-class ScoredHeads(NamedTuple):
-    """All that a selection is made from, whatever its budget. The lists have an entry for each chunk of heads."""
-
-    rankings: list[Ranking]
-    shares: list[Tensor]
-    """As in `Scores`."""
-    gains: Gains | None
-    key_variance: Tensor
-    """[heads, free groups, head_dim]"""
-    value_squares: Tensor
-    """[heads, free groups]"""
-    query_squares: Tensor
-    """[heads, rows, head_dim]: each row's mean squared query."""
 
 
 class Kept(NamedTuple):
@@ -56,27 +43,25 @@ class Kept(NamedTuple):
 def make_selection(call: Call, stages: Stages, order: Order) -> Selection:
     """Heads are scored a chunk at a time, but the budget is shared out over all of them at once."""
     keep = order.key.new_full((1,), call.budget.keep)
-    return select_best(score_heads(call, stages, order), stages, keep).selection(call.budget)
+    scored = [score_heads(part, stages, order.of_heads(heads)) for heads, part in call.head_chunks(stages.chunk_tokens)]
+    gains = find_gains([each.ranking for each in scored], call.budget)
+    return select_best(scored, gains, stages, keep).selection(call.budget)
 
 
 def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
-    budget, free = call.budget, call.budget.free_groups
-    rankings, shares, sizes = [], [], []
-    for heads, part in call.head_chunks(stages.chunk_tokens):
-        query_index = source_index(order.query[heads], call.query_layout)[:, budget.free_queries]
-        ranking, scores, key, value = rank_rows(part, stages, query_index, order.key[heads])
-        rankings.append(ranking)
-        shares.append(scores.share)
-        value_squares = torch.addcmul(value.variance, value.mean, value.mean)[:, free].sum(-1)
-        sizes.append((key.variance[:, free].contiguous(), value_squares, scores.query_squares))
-    return ScoredHeads(rankings, shares, find_gains(rankings, budget), *map(joined, zip(*sizes, strict=True)))
+    free = call.budget.free_groups
+    query_index = source_index(order.query, call.query_layout)[:, call.budget.free_queries]
+    ranking, scores, key, value = rank_rows(call, stages, query_index, order.key)
+    value_squares = torch.addcmul(value.variance, value.mean, value.mean)[:, free].sum(-1)
+    return ScoredHeads(ranking, scores.share, key.variance[:, free].contiguous(), value_squares, scores.query_squares)
 
 
-def select_best(scored: ScoredHeads, stages: Stages, keep: Tensor) -> Kept:
+def select_best(scored: Sequence[ScoredHeads], gains: Gains | None, stages: Stages, keep: Tensor) -> Kept:
     """`keep`, int32 [1], takes the place of the budget's, so that the device may choose it."""
-    counts = shared_counts(scored.rankings, scored.gains, keep, stages.count_bought)
-    bits, skipped_shares = zip(*map(stages.keep_groups, scored.rankings, counts, scored.shares), strict=True)
-    limits = stages.find_outlier_limits(joined(skipped_shares), scored.key_variance, scored.value_squares)
+    rankings, shares, key_variance, value_squares, _ = zip(*scored, strict=True)
+    counts = shared_counts(rankings, gains, keep, stages.count_bought)
+    bits, skipped_shares = zip(*map(stages.keep_groups, rankings, counts, shares), strict=True)
+    limits = stages.find_outlier_limits(*map(joined, (skipped_shares, key_variance, value_squares)))
     return Kept(joined(bits), joined(counts), limits)
 
 

@@ -10,12 +10,13 @@ from scenes import clumped
 from sparse_dit import SparseConfig, backends
 from sparse_dit.core.budget import Budget, make_budget
 from sparse_dit.core.call import Call
+from sparse_dit.core.ladder import Ladder
 from sparse_dit.core.layout import Border
 from sparse_dit.core.ordering.order import Order
-from sparse_dit.core.sampled_rows import Ladder
-from sparse_dit.core.selection import find_gains, rank
+from sparse_dit.core.sampled_rows import pick_probes, probe_places
+from sparse_dit.core.selection import ScoredHeads, find_gains, find_rungs, rank
 from sparse_dit.core.stages import Stages
-from sparse_dit.methods.selecting import ScoredHeads, make_selection, rank_rows, select_best
+from sparse_dit.methods.selecting import rank_rows, score_heads, select_best
 
 
 def call_and_its_float32(case, heads, head_dim, dtype, unit_size):
@@ -61,15 +62,16 @@ def test_scores_are_the_plain_ones(case, dtype, head_dim):
 )
 def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
     call, exact = call_and_its_float32(case, 2, head_dim, dtype, None if "block_shape" in CASES[case][1] else 64)
-    layout, budget, backend, query = call.key_layout, call.budget, call.backend, call.query
-    generator, probes = torch.Generator().manual_seed(0), 100 if DEVICE == "cuda" else 5
-    order = torch.rand(2, layout.video_tokens, generator=generator).argsort().int().to(DEVICE)
-    limits = make_selection(exact, Stages(), Order(order, order)).limits
-    scores = torch.rand(2, probes, (budget.free_keys.stop - budget.free_keys.start) // budget.unit, generator=generator)
-    least, rows = torch.tensor([torch.inf, 0.7, 0.3]).repeat(2, probes, 1), query[:, -probes - 20 : -20].contiguous()
-    ladder = Ladder(rows, rows.float().square(), *on_device((scores, least)))
-    plain = Stages().ladder_errors(exact, order, limits, ladder._replace(query=rows.float()))
-    fused = backend.stages(query).ladder_errors(call, order, limits, ladder)
+    generator, probes = torch.Generator().manual_seed(0), pick_probes(call, 100 if DEVICE == "cuda" else 5)
+    order = Order(*torch.rand(2, 2, call.key_layout.video_tokens, generator=generator).argsort().int().to(DEVICE))
+    scored = score_heads(exact, Stages(), order)
+    keeps = torch.tensor([1, 2, len(call.budget.free_columns) - 1], dtype=torch.int32, device=DEVICE)
+    ladder = Ladder(scored, find_gains([scored.ranking], call.budget), probes, keeps)
+    for each in (call, exact):
+        each.query[0, probe_places(call, order, probes)[0, 0], 3] = torch.nan
+    plain = Stages().ladder_errors(exact, order, ladder)
+    fused = call.backend.stages(call.query).ladder_errors(call, order, ladder)
+    assert plain[0] > plain[2] > 0
     torch.testing.assert_close(fused, plain, atol=0, rtol=1e-3 if dtype == torch.float32 else 2e-2)
 
 
@@ -83,6 +85,8 @@ def test_a_ladders_errors_are_the_plain_ones(case, dtype, head_dim):
     ],
 )
 def test_the_selection_and_the_rungs_are_the_plain_ones_with_many_ties(rows, blocks, units_per_block, keep, top_p):
+    from sparse_dit.backends.triton import keeping
+
     generator, groups = torch.Generator().manual_seed(0), 2 * blocks
     budget = Budget(128 * rows - 5, 128 * blocks + 1, (128, 128), Border(right=1), keep, top_p, shared=True)
     scores = torch.randint(3, (2, rows, blocks * units_per_block), generator=generator)
@@ -92,18 +96,19 @@ def test_the_selection_and_the_rungs_are_the_plain_ones_with_many_ties(rows, blo
     )
     key_variance[:, 1] *= 100
     rankings = [rank(head, head / head.sum(-1, keepdim=True), budget, units_per_block) for head in scores.split(1)]
-    shares = [head.clone() for head in shares.split(1)]
-    scored = ScoredHeads(rankings, shares, find_gains(rankings, budget), key_variance, value_squares, None)
+    chunks = zip(rankings, *(each.split(1) for each in (shares, key_variance, value_squares)), strict=True)
+    scored = [ScoredHeads(ranking, share.clone(), *sizes, None) for ranking, share, *sizes in chunks]
     keeps, probed = (
         torch.tensor(each, dtype=torch.int32, device=DEVICE) for each in ([keep, 1, blocks], [rows - 1, 1])
     )
-    last_gains = scored.gains._replace(of_rows=scored.gains.of_rows[1:])
+    gains = find_gains(rankings, budget)
+    last_gains = gains._replace(of_rows=gains.of_rows[1:].clone())
     plain, fused = (
         [
-            select_best(scored, stages, keeps[:1]),
-            *(stages.find_rungs(rankings[1], gains, probed, keeps) for gains in (last_gains, None)),
+            select_best(scored, gains, stages, keeps[:1]),
+            *(find(rankings[1], own, probed, keeps) for own in (last_gains, None)),
         ]
-        for stages in (Stages(), backends.load("triton").stages(scores))
+        for stages, find in ((Stages(), find_rungs), (backends.load("triton").stages(scores), keeping.find_rungs))
     )
     torch.testing.assert_close(fused, plain)
 

@@ -9,17 +9,17 @@ from sparse_dit.backends.cuda import clustered, launch
 from sparse_dit.backends.cuda.blocks import attend_listed
 from sparse_dit.backends.cuda.precompile import precompile
 from sparse_dit.backends.devices import on_device
-from sparse_dit.backends.triton import keeping, ordering, sampled_rows, scoring, selection, windows
+from sparse_dit.backends.triton import keeping, ordering, scoring, selection, windows
+from sparse_dit.backends.triton.ladder import ladder_errors
 from sparse_dit.backends.triton.limits import find_outlier_limits
 from sparse_dit.backends.triton.quantise import in_order
-from sparse_dit.backends.triton.tiles import aligned
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
+from sparse_dit.core.ladder import Ladder
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
-from sparse_dit.core.sampled_rows import Ladder
 from sparse_dit.core.scoring import Scores
 from sparse_dit.core.selection import Gains, Ranking, Selection, count_pairs, pooled_log_mass
 from sparse_dit.core.stages import Stages
@@ -83,15 +83,10 @@ class FusedStages(Stages):
         with on_device(key_variance):
             return find_outlier_limits(skipped_share, key_variance, value_squares)
 
-    def find_rungs(self, ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
-        with on_device(rows):
-            return keeping.find_rungs(ranking, gains, rows, keeps)
-
-    def ladder_errors(self, call: Call, key_order: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
-        ladder = Ladder(launch.computable(ladder.query), *map(aligned, ladder[1:]))
-        index, limits = source_index(key_order, call.key_layout), OutlierLimits(*map(aligned, limits))
+    def ladder_errors(self, call: Call, order: Order, ladder: Ladder) -> Tensor:
+        indices = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)
         with on_device(call.key):
-            return sampled_rows.ladder_errors(_computable(call), index, limits, ladder)
+            return ladder_errors(_computable(call), *indices, ladder)
 
     def attend(self, call: Call, order: Order, selection: Selection) -> None:
         indices = source_index(order.query, call.query_layout), source_index(order.key, call.key_layout)

@@ -149,7 +149,7 @@ def keep_groups(ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor
 def find_rungs(ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:
     """As `core.selection.find_rungs`, for up to 16 rungs."""
     (heads, every_row, units), probes, rungs = ranking.scores.shape, rows.shape[0], keeps.shape[0]
-    scores, least = (ranking.scores.new_empty(heads, probes, width) for width in (units, rungs))
+    scores, least = (scratch(ranking.scores, heads, probes, width) for width in (units, rungs))
     # What is absent is passed as some other tensor, and not read, so that one compiled kernel serves all.
     _find_rungs[probes, heads](
         ranked_ptr=ranking.scores,
@@ -159,7 +159,7 @@ def find_rungs(ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tenso
         rows=every_row,
         units=units,
         units_per_block=ranking.units_per_block,
-        gains=Gains(scores, scores) if gains is None else gains._replace(of_rows=aligned(gains.of_rows)),
+        gains=Gains(scores, scores) if gains is None else gains,
         whole_rows=0 if gains is None else gains.of_rows.shape[1],
         layer_rows=0 if gains is None else gains.layer_rows,
         row_ptr=rows,

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_dit.backends.triton.jit import kernel
-from sparse_dit.backends.triton.replay import replayed
+from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import finite
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.compensation import OUTLIER_KEYS, OUTLIER_VALUES, OutlierLimits
@@ -54,9 +54,14 @@ def find_limit(sizes: Tensor, times: int, limit: Tensor) -> None:
 
 
 def find_outlier_limits(skipped_share: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
-    (heads, groups, head_dim), spread = key_variance.shape, key_variance.sum(-1)
-    limits = OutlierLimits(*(spread.new_empty(heads, width) for width in (groups, 1, 1, head_dim)))
-    _fill_limits(skipped_share, spread, key_variance, value_squares, limits)
+    return limits_from_spread(skipped_share, key_variance.sum(-1), key_variance, value_squares)
+
+
+def limits_from_spread(share: Tensor, spread: Tensor, key_variance: Tensor, value_squares: Tensor) -> OutlierLimits:
+    """`spread` is the variance summed over its channels. Given that, a `replayed` function can call this."""
+    heads, groups, head_dim = key_variance.shape
+    limits = OutlierLimits(*(scratch(spread, heads, width) for width in (groups, 1, 1, head_dim)))
+    _fill_limits(share, spread, key_variance, value_squares, limits)
     return limits
 
 

@@ -1,4 +1,4 @@
-"""`core.sampled_rows.ladder_errors` on the GPU: each probe attends to each group alone, and then merges the groups."""
+"""`core.ladder.ladder_errors` on the GPU: each probe attends to each group alone, and then merges the groups."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,30 @@ from torch import Tensor
 
 from sparse_dit.backends.triton.compensation import ABSENT, FreeGroups, find_bias, find_slope
 from sparse_dit.backends.triton.jit import kernel
+from sparse_dit.backends.triton.keeping import find_rungs
+from sparse_dit.backends.triton.limits import limits_from_spread
 from sparse_dit.backends.triton.queries import SATURATION
 from sparse_dit.backends.triton.replay import replayed, scratch
-from sparse_dit.backends.triton.tiles import GROUP, LOG2_E, finite, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.tiles import GROUP, LOG2_E, aligned, finite, precision, token_offsets, vector_strides
 from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
-from sparse_dit.core.compensation import OutlierLimits
-from sparse_dit.core.sampled_rows import Ladder
+from sparse_dit.core.ladder import Ladder
 
 GROUPS_PER_PROGRAM = tl.constexpr(16)
 LINES = tl.constexpr(16)
 """Of a product on the tensor cores. Each rung takes one, and the others keep every group."""
+
+
+class Probed(NamedTuple):
+    """The probes' own lines of a ladder's tables. All are [heads, probes, ...]."""
+
+    query: Tensor
+    """With no NaN or infinity."""
+    query_squares: Tensor
+    scores: Tensor
+    least: Tensor
+    """The least score that each rung keeps."""
 
 
 class ByGroup(NamedTuple):
@@ -30,6 +42,28 @@ class ByGroup(NamedTuple):
     log_mass: Tensor
     """Float32 [heads, probes, groups], as is `mean_logit`."""
     mean_logit: Tensor
+
+
+@kernel
+def _gather_probes(
+    query_ptr,
+    head_stride: tl.int64,
+    token_stride: tl.int64,
+    index_ptr,
+    index_stride: tl.int64,
+    probes,
+    squares_ptr,
+    rows: tl.int32,
+    probed,
+    HEAD_DIM: tl.constexpr,
+):
+    head, probe, channels = tl.program_id(1).to(tl.int64), tl.program_id(0) + tl.arange(0, 1), tl.arange(0, HEAD_DIM)
+    line = (head * tl.num_programs(0) + probe)[:, None] * HEAD_DIM + channels[None, :]
+    token = tl.load(index_ptr + head * index_stride + tl.load(probes.place + probe))
+    query = tl.load(query_ptr + token_offsets(head, head_stride, token, token_stride, HEAD_DIM))
+    tl.store(probed.query + line, finite(query.to(tl.float32)).to(query.dtype))
+    row = head * rows + tl.load(probes.row + probe)
+    tl.store(probed.query_squares + line, tl.load(squares_ptr + row[:, None] * HEAD_DIM + channels[None, :]))
 
 
 @kernel
@@ -75,7 +109,7 @@ def _attend_groups(
 
 @kernel
 def _merge_groups(
-    ladder,
+    probed,
     rungs: tl.int32,
     groups_per_unit: tl.int32,
     by_group,
@@ -96,7 +130,7 @@ def _merge_groups(
     """One probe's output on every rung, by an online softmax over the kept groups and the others' stand-ins."""
     head, channels, rung = tl.program_id(1).to(tl.int64), tl.arange(0, HEAD_DIM), tl.arange(0, LINES)
     line = head * tl.num_programs(0) + tl.program_id(0)
-    least = tl.load(ladder.least + line * rungs + rung, rung < rungs, -float("inf"))
+    least = tl.load(probed.least + line * rungs + rung, rung < rungs, -float("inf"))
     peak, total = tl.full([LINES], ABSENT, tl.float32), tl.zeros([LINES, HEAD_DIM], tl.float32)
     mass, skipped_mass = tl.zeros([LINES], tl.float32), tl.zeros([LINES], tl.float32)
     for first in range(0, groups, STEP):
@@ -104,7 +138,7 @@ def _merge_groups(
         within, free = tl.minimum(group, groups - 1), group - first_free
         is_free = (free >= 0) & (free < free_groups)
         unit = line * (free_groups // groups_per_unit) + free // groups_per_unit
-        is_kept = tl.load(ladder.scores + unit, is_free, float("inf"))[None, :] >= least[:, None]
+        is_kept = tl.load(probed.scores + unit, is_free, float("inf"))[None, :] >= least[:, None]
         is_kept |= ~is_free[None, :]
         stand_in = tl.load(bias_ptr + line * bias_width + free, is_free, 0.0) * LOG2_E
         stand_in += tl.load(by_group.mean_logit + line * groups + within)
@@ -122,7 +156,7 @@ def _merge_groups(
         mass, skipped_mass = mass * rescale + tl.sum(weights, 1), skipped_mass * rescale + tl.sum(skipped, 1)
         peak = new_peak
 
-    query = tl.load(ladder.query + line * HEAD_DIM + channels).to(tl.float32)
+    query = tl.load(probed.query + line * HEAD_DIM + channels).to(tl.float32)
     variance = tl.sum(query * query * tl.load(key_variance_ptr + head * HEAD_DIM + channels)) * (scale * scale)
     slope = tl.load(slope_ptr + (head * HEAD_DIM + channels[:, None]) * HEAD_DIM + channels[None, :])
     lean = tl.sum(slope.to(tl.float32) * query[None, :], 1) * tl.rsqrt(tl.maximum(variance / SATURATION, 1.0))
@@ -132,17 +166,35 @@ def _merge_groups(
     tl.store(squares_ptr + line * (rungs + 1) + rung, tl.sum(gaps * gaps, 1), rung <= rungs)
 
 
-def ladder_errors(call: Call, key_index: Tensor, limits: OutlierLimits, ladder: Ladder) -> Tensor:
+def ladder_errors(call: Call, query_index: Tensor, key_index: Tensor, ladder: Ladder) -> Tensor:
     """As `Stages.ladder_errors`, for fewer rungs than `LINES`. The ladder's tensors are contiguous."""
-    heads, probes, rungs = ladder.least.shape
-    squares = ladder.least.new_empty(heads * probes, rungs + 1)
-    _find_squares(call, key_index, limits, ladder, squares)
+    scored, gains, probes, keeps = ladder
+    ladder = ladder._replace(gains=gains and gains._replace(of_rows=aligned(gains.of_rows)))
+    squares = scored.share.new_empty(key_index.shape[0] * probes.row.shape[0], keeps.shape[0] + 1)
+    _find_squares(call, query_index, key_index, ladder, scored.share.sum(1), scored.key_variance.sum(-1), squares)
     return squares.sum(0)
 
 
+def _probed(call: Call, query_index: Tensor, ladder: Ladder) -> Probed:
+    (scored, gains, probes, keeps), index = ladder, query_index[:, call.budget.free_queries]
+    (heads, rows, head_dim), count = scored.query_squares.shape, len(probes.row)
+    query, squares = (scratch(like, heads, count, head_dim) for like in (call.query, scored.query_squares))
+    probed = Probed(query, squares, *find_rungs(scored.ranking, gains, probes.row, keeps))
+    _gather_probes[count, heads](
+        *(call.query, *vector_strides(call.query), index, index.stride(0), probes, scored.query_squares, rows, probed),
+        HEAD_DIM=head_dim,
+        num_warps=1,
+    )
+    return probed
+
+
 @replayed
-def _find_squares(call: Call, index: Tensor, limits: OutlierLimits, ladder: Ladder, squares: Tensor) -> None:
-    (heads, probes, head_dim), budget, dtype = ladder.query.shape, call.budget, call.key.dtype
+def _find_squares(
+    call: Call, query_index: Tensor, index: Tensor, ladder: Ladder, share: Tensor, key_spread: Tensor, squares: Tensor
+) -> None:
+    probed = _probed(call, query_index, ladder)
+    limits = limits_from_spread(share, key_spread, ladder.scored.key_variance, ladder.scored.value_squares)
+    (heads, probes, head_dim), budget, dtype = probed.query.shape, call.budget, call.key.dtype
     groups, is_wide = count_blocks(budget.key_tokens, GROUP.value), dtype == torch.float32
     keys, values = (
         gather_windows(tokens, index, GROUP.value, None, scratch(tokens, heads, groups, head_dim))
@@ -153,7 +205,7 @@ def _find_squares(call: Call, index: Tensor, limits: OutlierLimits, ladder: Ladd
         scratch(call.key, heads, head_dim, head_dim),
     )
     find_slope(call, index, free, slope)
-    bias = find_bias(call, ladder.query_squares, free, None)
+    bias = find_bias(call, probed.query_squares, free, None)
     tables = (scratch(squares, heads, probes, groups) for _ in range(2))
     by_group, probes_per_program = (
         ByGroup(scratch(call.key, heads, probes, groups, head_dim), *tables),
@@ -161,14 +213,14 @@ def _find_squares(call: Call, index: Tensor, limits: OutlierLimits, ladder: Ladd
     )
     shared = {"HEAD_DIM": head_dim, "PRECISION": precision(dtype), "num_stages": 1 if is_wide else 3}
     _attend_groups[count_blocks(probes, probes_per_program), count_blocks(groups, GROUPS_PER_PROGRAM.value), heads](
-        *(ladder.query, probes, call.key, *vector_strides(call.key), call.value, *vector_strides(call.value)),
+        *(probed.query, probes, call.key, *vector_strides(call.key), call.value, *vector_strides(call.value)),
         *(index, index.stride(0), budget.key_tokens, by_group, call.scale),
         PROBES=probes_per_program,
         **shared,
     )
     _merge_groups[probes, heads](
-        ladder=ladder,
-        rungs=ladder.least.shape[2],
+        probed=probed,
+        rungs=probed.least.shape[2],
         groups_per_unit=budget.unit // GROUP.value,
         by_group=by_group,
         groups=groups,
