@@ -42,6 +42,13 @@ class Scores(NamedTuple):
     """[heads, rows, head_dim]: each row's mean squared query."""
 
 
+class ScoredRows(NamedTuple):
+    scores: Scores
+    key: Windows
+    """In their order and in groups, as is `value`."""
+    value: Windows
+
+
 def own_keys(call: Call, query: Tensor, query_index: Tensor, key_order: Tensor) -> OwnKeys:
     """`query` holds the tokens that `query_index` lists."""
     if call.query_layout != call.key_layout:

@@ -127,30 +127,32 @@ def find_gains(rankings: Sequence[Ranking], budget: Budget) -> Gains | None:
     return Gains(gains, gains.flatten().sort(descending=True).values)
 
 
-def count_bought(gains: Gains, keep: Tensor) -> Tensor:
-    """Int32 [heads, whole rows]: how many of each row's gains are among the layer's best. Ties go to the first rows."""
+def share_blocks(gains: Gains, keep: Tensor, rows: int) -> Tensor:
+    """Float32 [heads, rows]: a row's best block, and those whose gains are among the layer's best.
+
+    Ties go to the first rows. A ragged last row has `keep`.
+    """
     threshold = gains.threshold(spare := gains.spare(keep))
     tests = gains.of_rows > threshold, gains.of_rows == threshold
     above, tied = (test.sum(-1, dtype=torch.int32).flatten() for test in tests)
     tied_before = tied.cumsum(0, dtype=torch.int32) - tied
     bought = above + torch.minimum((spare - above.sum(dtype=torch.int32) - tied_before).clamp(min=0), tied)
-    return bought.view(gains.of_rows.shape[:2])
+    heads, whole_rows, _ = gains.of_rows.shape
+    return torch.cat([bought.view(heads, whole_rows) + 1, keep.expand(heads, rows - whole_rows)], dim=1).float()
 
 
 def shared_counts(
     rankings: Sequence[Ranking],
     gains: Gains | None,
     keep: Tensor,
-    count: Callable[[Gains, Tensor], Tensor] = count_bought,
+    share: Callable[[Gains, Tensor, int], Tensor] = share_blocks,
 ) -> list[Tensor]:
     """For each chunk of a layer's heads, its rows' counts when the layer's blocks go where they remove most error.
 
     `keep`, int32 [1], is their mean, so the total is that of `even_counts`. Every row keeps its best block.
     """
-    heads = [len(each.scores) for each in rankings]
-    counts = keep.float().repeat(sum(heads), rankings[0].scores.shape[1])
-    if gains is not None:
-        counts[:, : gains.of_rows.shape[1]] = count(gains, keep) + 1
+    heads, rows = [len(each.scores) for each in rankings], rankings[0].scores.shape[1]
+    counts = keep.float().repeat(sum(heads), rows) if gains is None else share(gains, keep, rows)
     return [_capped(chunk, ranking) for chunk, ranking in zip(counts.split(heads), rankings, strict=True)]
 
 

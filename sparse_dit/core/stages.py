@@ -16,11 +16,11 @@ from sparse_dit.core.selection import (
     Gains,
     Ranking,
     Selection,
-    count_bought,
     count_pairs,
     keep_groups,
     pooled_log_mass,
     select,
+    share_blocks,
     with_pins,
 )
 
@@ -53,19 +53,19 @@ class Stages:
     def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> windows.Windows:
         return windows.gather_windows(tokens, index, window_size)
 
-    def score(
-        self, call: Call, query_index: Tensor, key_order: Tensor, key: windows.Windows, value: windows.Windows
-    ) -> scoring.Scores:
-        """Of the rows whose tokens `query_index` lists. `key` and `value` are in `key_order`, in groups."""
+    def score(self, call: Call, query_index: Tensor, key_order: Tensor) -> scoring.ScoredRows:
+        """Of the rows whose tokens `query_index` lists."""
+        key_index = source_index(key_order, call.key_layout)
+        key, value = (self.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
         query = self.gather_windows(windows.finite(call.query), query_index, GROUP_SIZE)
         own = scoring.own_keys(call, query.tokens, query_index, key_order)
-        return scoring.score(call, query, key, value, own, self.mean_shares)
+        return scoring.ScoredRows(scoring.score(call, query, key, value, own, self.mean_shares), key, value)
 
     def mean_shares(self, query: Tensor, mean_key: Tensor, lift: Tensor, own: scoring.OwnKeys, scale: float) -> Tensor:
         return scoring.mean_shares(query, mean_key, lift, own, scale)
 
-    def count_bought(self, gains: Gains, keep: Tensor) -> Tensor:
-        return count_bought(gains, keep)
+    def share_blocks(self, gains: Gains, keep: Tensor, rows: int) -> Tensor:
+        return share_blocks(gains, keep, rows)
 
     def keep_groups(self, ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         return keep_groups(ranking, counts, share)

@@ -1,5 +1,7 @@
 """`clustered`: order the tokens so that blocks hold similar ones, and let stand-ins replace the skipped blocks."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -70,10 +72,12 @@ def _sides(call: Call) -> tuple[tuple[slice, int, int], tuple[slice, int, int]]:
 
 
 def raster_order(call: Call) -> Order:
-    lengths = call.query_layout.video_tokens, call.key_layout.video_tokens
-    return Order(
-        *(torch.arange(n, device=call.key.device, dtype=torch.int32).expand(len(call.key), n) for n in lengths)
-    )
+    return _raster(len(call.key), call.query_layout.video_tokens, call.key_layout.video_tokens, call.key.device)
+
+
+@functools.lru_cache(maxsize=8)
+def _raster(heads: int, queries: int, keys: int, device: torch.device) -> Order:
+    return Order(*(torch.arange(n, device=device, dtype=torch.int32).expand(heads, n) for n in (queries, keys)))
 
 
 def _positional(call: Call) -> list[Order]:
@@ -93,5 +97,5 @@ def _clusters(call: Call, stages: Stages) -> Order:
             for tokens, (free, *sizes) in zip((part.query, part.key), sides, strict=True)
         )
         for side, clustered, (free, _, _) in zip(order, stages.cluster(*movable), sides, strict=True):
-            side[heads, free] = clustered + free.start
+            torch.add(clustered, free.start, out=side[heads, free])
     return order

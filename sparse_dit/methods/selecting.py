@@ -59,7 +59,7 @@ def score_heads(call: Call, stages: Stages, order: Order) -> ScoredHeads:
 def select_best(scored: Sequence[ScoredHeads], gains: Gains | None, stages: Stages, keep: Tensor) -> Kept:
     """`keep`, int32 [1], takes the place of the budget's, so that the device may choose it."""
     rankings, shares, key_variance, value_squares, _ = zip(*scored, strict=True)
-    counts = shared_counts(rankings, gains, keep, stages.count_bought)
+    counts = shared_counts(rankings, gains, keep, stages.share_blocks)
     bits, skipped_shares = zip(*map(stages.keep_groups, rankings, counts, shares), strict=True)
     limits = stages.find_outlier_limits(*map(joined, (skipped_shares, key_variance, value_squares)))
     return Kept(joined(bits), joined(counts), limits)
@@ -75,9 +75,8 @@ class RankedRows(NamedTuple):
 
 def rank_rows(call: Call, stages: Stages, query_index: Tensor, key_order: Tensor) -> RankedRows:
     """For the rows whose tokens `query_index` lists."""
-    budget, key_index = call.budget, source_index(key_order, call.key_layout)
-    key, value = (stages.gather_windows(tokens, key_index, GROUP_SIZE) for tokens in (call.key, call.value))
-    scores, groups_per_unit = stages.score(call, query_index, key_order, key, value), budget.unit // GROUP_SIZE
+    budget, groups_per_unit = call.budget, call.budget.unit // GROUP_SIZE
+    scores, key, value = stages.score(call, query_index, key_order)
     unit_share = None if budget.top_p is None else _sums(scores.share, groups_per_unit)
     ranking = rank(_sums(scores.error, groups_per_unit), unit_share, budget, budget.block_shape[1] // budget.unit)
     return RankedRows(ranking, scores, key, value)

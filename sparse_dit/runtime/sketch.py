@@ -35,7 +35,8 @@ class Sketch:
         return max(gaps)
 
     def equal_share(self, row: int, other: "Sketch", other_row: int) -> float:
-        return float((self._read[row] == other._read[other_row]).mean())
+        equal = self._read[row] == other._read[other_row]
+        return np.count_nonzero(equal) / equal.size
 
     def has_prompt_of(self, row: int, other: "Sketch", other_row: int) -> bool:
         return not (self._prompts and other._prompts) or self._prompt_bytes[row] == other._prompt_bytes[other_row]

@@ -15,18 +15,16 @@ from sparse_dit.backends.devices import on_device
 from sparse_dit.backends.reference import ReferenceBackend
 from sparse_dit.backends.triton.device import interpreting
 from sparse_dit.backends.triton.jit import recording
-from sparse_dit.backends.triton.keeping import count_bought, keep_groups
+from sparse_dit.backends.triton.keeping import keep_groups, share_blocks
 from sparse_dit.backends.triton.limits import find_outlier_limits
 from sparse_dit.backends.triton.ordering import cluster_orders
 from sparse_dit.backends.triton.scoring import score
-from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core.budget import Budget
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.layout import Border, Layout
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.selection import Gains, Ranking, Selection
-from sparse_dit.core.windows import Windows
 
 logger = logging.getLogger("sparse_dit")
 
@@ -68,9 +66,8 @@ def _smallest_call(tokens: torch.Tensor, eight_bit: bool) -> None:
     )
     clustered.attend(call, index, index, selection, eight_bit)
     cluster_orders(Side(tokens, 128, 128), Side(tokens, 128, 64))
-    gather_windows(tokens, index, 64, tokens, floats)
-    score(call, index, index, *[Windows(tokens, floats, floats)] * 2)
-    count_bought(Gains(floats, floats), index)
+    score(call, index, index)
+    share_blocks(Gains(floats, floats), index, 1)
     keep_groups(Ranking(floats, floats, 1, None), floats, floats)
     find_outlier_limits(floats[0], floats, floats[0])
     if eight_bit:

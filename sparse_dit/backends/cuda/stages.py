@@ -13,17 +13,15 @@ from sparse_dit.backends.triton import keeping, ordering, scoring, selection, wi
 from sparse_dit.backends.triton.ladder import ladder_errors
 from sparse_dit.backends.triton.limits import find_outlier_limits
 from sparse_dit.backends.triton.quantise import in_order
-from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OutlierLimits
 from sparse_dit.core.ladder import Ladder
 from sparse_dit.core.ordering.clusters import Side
 from sparse_dit.core.ordering.order import Order
 from sparse_dit.core.packing import pack, source_index, unpack
-from sparse_dit.core.scoring import Scores
+from sparse_dit.core.scoring import ScoredRows
 from sparse_dit.core.selection import Gains, Ranking, Selection, count_pairs, pooled_log_mass
 from sparse_dit.core.stages import Stages
-from sparse_dit.core.windows import Windows
 
 
 class FusedStages(Stages):
@@ -59,21 +57,13 @@ class FusedStages(Stages):
                 *(side._replace(tokens=launch.computable(side.tokens)) for side in (query, key))
             )
 
-    def gather_windows(self, tokens: Tensor, index: Tensor, window_size: int) -> Windows:
-        tokens, (heads, count) = launch.computable(tokens), index.shape
-        ordered = tokens.new_empty(heads, count, tokens.shape[2])
-        mean = tokens.new_empty(heads, count_blocks(count, window_size), tokens.shape[2], dtype=torch.float32)
-        with on_device(tokens):
-            variance = windows.gather_windows(tokens, index, window_size, ordered, mean).variance
-        return Windows(ordered, mean, variance)
-
-    def score(self, call: Call, query_index: Tensor, key_order: Tensor, key: Windows, value: Windows) -> Scores:
+    def score(self, call: Call, query_index: Tensor, key_order: Tensor) -> ScoredRows:
         with on_device(call.key):
-            return scoring.score(_computable(call), query_index, key_order, key, value)
+            return scoring.score(_computable(call), query_index, key_order)
 
-    def count_bought(self, gains: Gains, keep: Tensor) -> Tensor:
+    def share_blocks(self, gains: Gains, keep: Tensor, rows: int) -> Tensor:
         with on_device(keep):
-            return keeping.count_bought(gains, keep)
+            return keeping.share_blocks(gains, keep, rows)
 
     def keep_groups(self, ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         with on_device(share):

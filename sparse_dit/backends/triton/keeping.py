@@ -37,9 +37,10 @@ def _count_gains(gains, blocks: tl.int32, keep_ptr, above_ptr, tied_ptr):
 
 
 @kernel
-def _share_ties(above_ptr, tied_ptr, rows: tl.int32, keep_ptr, bought_ptr):
+def _share_ties(above_ptr, tied_ptr, rows: tl.int32, keep_ptr, counts_ptr, whole_rows: tl.int32, width: tl.int32):
     STEP: tl.constexpr = 2048
-    room = (tl.load(keep_ptr) - 1) * rows
+    keep = tl.load(keep_ptr)
+    room = (keep - 1) * rows
     for start in range(0, rows, STEP):
         row = start + tl.arange(0, STEP)
         room -= tl.sum(tl.load(above_ptr + row, row < rows, 0))
@@ -47,7 +48,11 @@ def _share_ties(above_ptr, tied_ptr, rows: tl.int32, keep_ptr, bought_ptr):
         row = start + tl.arange(0, STEP)
         tied = tl.load(tied_ptr + row, row < rows, 0)
         granted = tl.minimum(tl.maximum(room - (tl.cumsum(tied, 0) - tied), 0), tied)
-        tl.store(bought_ptr + row, tl.load(above_ptr + row, row < rows, 0) + granted, row < rows)
+        column = row % whole_rows
+        place = counts_ptr + row // whole_rows * width + column
+        tl.store(place, (tl.load(above_ptr + row, row < rows, 0) + granted + 1).to(tl.float32), row < rows)
+        precedes_ragged = (row < rows) & (column + 1 == whole_rows) & (column + 1 < width)
+        tl.store(place + 1, keep.to(tl.float32), precedes_ragged)
         room -= tl.sum(tied)
 
 
@@ -120,30 +125,37 @@ def _find_rungs(
     tl.store(least_ptr + line * rungs + rung, least, rung < rungs)
 
 
-def count_bought(gains: Gains, keep: Tensor) -> Tensor:
-    """As `core.selection.count_bought`."""
-    bought = keep.new_empty(gains.of_rows.shape[:2])
-    _count_bought(gains, keep, bought)
-    return bought
+def share_blocks(gains: Gains, keep: Tensor, rows: int) -> Tensor:
+    """As `core.selection.share_blocks`."""
+    counts = gains.of_rows.new_empty(gains.of_rows.shape[0], rows)
+    _fill_counts(gains, keep, counts)
+    return counts
 
 
 @replayed
-def _count_bought(gains: Gains, keep: Tensor, bought: Tensor) -> None:
-    above, tied = (scratch(keep, bought.numel()) for _ in range(2))
-    _count_gains[(bought.numel(),)](gains, gains.of_rows.shape[2], keep, above, tied, num_warps=1)
-    _share_ties[(1,)](above, tied, bought.numel(), keep, bought, num_warps=8)
+def _fill_counts(gains: Gains, keep: Tensor, counts: Tensor) -> None:
+    heads, whole_rows, blocks = gains.of_rows.shape
+    above, tied = (scratch(keep, heads * whole_rows) for _ in range(2))
+    _count_gains[(heads * whole_rows,)](gains, blocks, keep, above, tied, num_warps=1)
+    _share_ties[(1,)](above, tied, heads * whole_rows, keep, counts, whole_rows, counts.shape[1], num_warps=8)
 
 
 def keep_groups(ranking: Ranking, counts: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
     """As `core.selection.keep_groups`. All are contiguous."""
-    (heads, rows, groups), units = share.shape, ranking.scores.shape[2]
+    heads, rows, groups = share.shape
     bits, skipped = share.new_empty(heads, rows, count_blocks(groups, 8), dtype=torch.uint8), torch.empty_like(share)
+    _fill_bits(ranking, aligned(counts), share, bits, skipped)
+    return bits, skipped.sum(1)
+
+
+@replayed
+def _fill_bits(ranking: Ranking, counts: Tensor, share: Tensor, bits: Tensor, skipped: Tensor) -> None:
+    (heads, rows, groups), units = share.shape, ranking.scores.shape[2]
     _keep_groups[(heads * rows,)](
         *(ranking.scores, ranking.descending, units, ranking.units_per_block, groups // units),
-        *(aligned(counts), share, bits, skipped),
+        *(counts, share, bits, skipped),
         num_warps=1,
     )
-    return bits, skipped.sum(1)
 
 
 def find_rungs(ranking: Ranking, gains: Gains | None, rows: Tensor, keeps: Tensor) -> tuple[Tensor, Tensor]:

@@ -31,7 +31,8 @@ def cluster_orders(query: Side, key: Side) -> tuple[Tensor, Tensor]:
     heads, first_key, _ = query.tokens.shape
     sizes = tuple((side.tokens.shape[1], side.block_size, side.leaf_size) for side in (query, key))
     raster, _ = _tree(sizes, query.tokens.device)
-    orders = raster.repeat(heads, 1), raster.new_empty(heads, len(raster))
+    first = raster.expand(heads, -1).clone(memory_format=torch.contiguous_format)
+    orders = first, torch.empty_like(first)
     _halve(query.tokens, key.tokens, sizes, orders)
     # A side stays where its own last level left it.
     query_order, key_order = (orders[len(levels(*side)) % 2] for side in sizes)

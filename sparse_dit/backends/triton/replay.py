@@ -78,18 +78,21 @@ class Notes:
         self.plan.launches.append(Launch(compiled, (*grid, 1, 1)[:3], self._binding(every) or (lambda _: every)))
 
     def _binding(self, argument: Any) -> _Binding | None:
-        """None for an argument that is the same in every call."""
-        if isinstance(argument, Tensor):
-            if (place := self._places.get(argument.untyped_storage().data_ptr())) is None:
-                return None
-            number, offset = place[0], argument.data_ptr() - place[1]
-            return lambda addresses: addresses[number] + offset
+        """For a tuple or a TMA descriptor, unless it is the same in every call."""
         if isinstance(argument, tuple):
-            moving = {at: binding for at, each in enumerate(argument) if (binding := self._binding(each))}
+            pointers = [(at, *place) for at, each in enumerate(argument) if (place := self._place(each))]
+            nested = [(at, binding) for at, each in enumerate(argument) if (binding := self._binding(each))]
+            moving = {at for at, *_ in (*pointers, *nested)}
             fixed = [None if at in moving else each for at, each in enumerate(argument)]
-            return functools.partial(_bind_tuple, fixed, moving) if moving else None
-        if hasattr(argument, "block_shape") and (base := self._binding(argument.base)):
-            return functools.partial(_bind_descriptor, _with_base(argument, None), base)
+            return functools.partial(_bind_tuple, fixed, pointers, nested) if moving else None
+        if hasattr(argument, "block_shape") and (place := self._place(argument.base)):
+            return functools.partial(_bind_descriptor, _with_base(argument, None), *place)
+        return None
+
+    def _place(self, argument: object) -> tuple[int, int] | None:
+        """For an input or a scratch tensor: which of a replay's addresses it is counted from, and its offset."""
+        if isinstance(argument, Tensor) and (place := self._places.get(argument.untyped_storage().data_ptr())):
+            return place[0], argument.data_ptr() - place[1]
         return None
 
 
@@ -152,9 +155,16 @@ def _kind(arguments: Iterable[Any], inputs: dict[int, int], tensors: list[Tensor
     return tuple(kinds)
 
 
-def _bind_tuple(fixed: list[object], moving: dict[int, _Binding], addresses: Sequence[int]) -> tuple[object, ...]:
+def _bind_tuple(
+    fixed: list[object],
+    pointers: list[tuple[int, int, int]],
+    nested: list[tuple[int, _Binding]],
+    addresses: Sequence[int],
+) -> tuple[object, ...]:
     bound = fixed.copy()
-    for at, binding in moving.items():
+    for at, number, offset in pointers:
+        bound[at] = addresses[number] + offset
+    for at, binding in nested:
         bound[at] = binding(addresses)
     return tuple(bound)
 
@@ -168,8 +178,8 @@ class _Address(NamedTuple):
         return self.address
 
 
-def _bind_descriptor(descriptor: object, base: _Binding, addresses: Sequence[int]) -> object:
-    return _with_base(descriptor, _Address(base(addresses)))
+def _bind_descriptor(descriptor: object, number: int, offset: int, addresses: Sequence[int]) -> object:
+    return _with_base(descriptor, _Address(addresses[number] + offset))
 
 
 def _with_base(descriptor: Any, base: object) -> object:

@@ -16,11 +16,13 @@ from sparse_dit.backends.triton.limits import find_limit
 from sparse_dit.backends.triton.queries import Rows, gather_queries
 from sparse_dit.backends.triton.replay import replayed, scratch
 from sparse_dit.backends.triton.tiles import GROUP, LOG2_E, finite, precision, token_offsets, vector_strides
+from sparse_dit.backends.triton.windows import gather_windows
 from sparse_dit.core import scoring
 from sparse_dit.core.blocks import count_blocks
 from sparse_dit.core.call import Call
 from sparse_dit.core.compensation import OUTLIER_KEYS
-from sparse_dit.core.scoring import Scores
+from sparse_dit.core.packing import source_index
+from sparse_dit.core.scoring import ScoredRows, Scores
 from sparse_dit.core.windows import Windows
 
 SIDE = tl.constexpr(32)
@@ -209,25 +211,24 @@ def _score_rows(
         tl.store(scores.query_squares + line * HEAD_DIM + channels, squares / (stop - first))
 
 
-def score(call: Call, query_index: Tensor, key_order: Tensor, key: Windows, value: Windows) -> Scores:
+def score(call: Call, query_index: Tensor, key_order: Tensor) -> ScoredRows:
     """As `Stages.score`."""
     free, rows = call.budget.free_groups, count_blocks(query_index.shape[1], call.budget.block_shape[0])
-    widths = free.stop - free.start, free.stop - free.start, call.key.shape[2]
-    scores = Scores(*(key.mean.new_empty(len(key_order), rows, width) for width in widths))
-    _score(call, query_index, key_order, key.mean, key.variance, value.variance, scores)
-    return scores
+    key_index, head_dim = source_index(key_order, call.key_layout), call.key.shape[2]
+    heads, keys = key_index.shape
+    moments = call.key.new_empty(4, heads, count_blocks(keys, GROUP.value), head_dim, dtype=torch.float32).unbind()
+    key, value = (Windows(call.key.new_empty(heads, keys, head_dim), *each) for each in (moments[:2], moments[2:]))
+    widths = free.stop - free.start, free.stop - free.start, head_dim
+    scored = ScoredRows(Scores(*(key.mean.new_empty(heads, rows, width) for width in widths)), key, value)
+    _score(call, query_index, key_order, key_index, scored)
+    return scored
 
 
 @replayed
-def _score(
-    call: Call,
-    index: Tensor,
-    key_order: Tensor,
-    mean_key: Tensor,
-    key_variance: Tensor,
-    value_variance: Tensor,
-    scores: Scores,
-) -> None:
+def _score(call: Call, index: Tensor, key_order: Tensor, key_index: Tensor, scored: ScoredRows) -> None:
+    scores, (_, mean_key, key_variance), value_variance = scored.scores, scored.key, scored.value.variance
+    for tokens, (ordered, mean, variance) in ((call.key, scored.key), (call.value, scored.value)):
+        gather_windows(tokens, key_index, GROUP.value, ordered, mean, variance=variance)
     (heads, groups, head_dim), budget, dtype = mean_key.shape, call.budget, call.key.dtype
     tables = _key_tables(key_order, mean_key, key_variance, value_variance, dtype)
     windows = count_blocks(index.shape[1], GROUP.value)

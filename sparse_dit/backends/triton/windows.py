@@ -124,15 +124,16 @@ def gather_windows(
     *,
     as_finite: bool = False,
     extremes: Tensor | None = None,
+    variance: Tensor | None = None,
 ) -> Moments:
     """Fill `ordered` with `tokens[head, index[head]]`, and `mean` from the window `first_window` on.
 
     All are [heads, ..., head_dim]. Outputs may be longer than needed, and are then filled up with finite values.
     The index may list the heads several times over.
 
-    Queries are summarised `as_finite`. `extremes` is for `gather_values`.
+    Queries are summarised `as_finite`. `extremes` is for `gather_values`. `variance` defaults to scratch memory.
     """
-    variance = scratch(mean, *mean.shape, dtype=torch.float32)
+    variance = scratch(mean, *mean.shape, dtype=torch.float32) if variance is None else variance
     totals = scratch(variance, *mean.shape[:2], 2)
     padded_count, windows = _extent(index, window_size, ordered, mean, first_window)
     longest = scratch(variance, len(index), windows) if find_longest else None
