@@ -5,12 +5,13 @@ import math
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# Latent frames, height and width: 1,040, 4,680 and 14,040 tokens.
-LATENTS = ((2, 40, 52), (3, 60, 104), (9, 60, 104))
+# Latent frames, height and width: 1,040, 4,680 and 10,920 tokens.
+LATENTS = ((2, 40, 52), (3, 60, 104), (7, 60, 104))
 STEP, STEPS = 20, 50
 LEAST_PAIRS = 6
 
@@ -103,6 +104,8 @@ def main() -> None:
 
     from sparse_dit.text.parsing import parse_at_least
 
+    # These passes are meant to stay dense.
+    warnings.filterwarnings("ignore", "sparse_dit: no call of the run was sparse")
     try:
         print(measure(parse_at_least("--seconds", args.seconds, 1)))
     except ValueError as error:
