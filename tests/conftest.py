@@ -60,6 +60,20 @@ def quicker_interpreter():
         yield
 
 
+@pytest.fixture
+def batch_invariant_layers(monkeypatch):
+    """Runs a model's layers one row at a time, for tests that compare a batch with its rows alone.
+
+    Some CPUs round differently at another batch size, which can tip a near tie between two blocks.
+    """
+
+    def by_rows(forward):
+        return lambda layer, batch: torch.cat([forward(layer, row) for row in batch.split(1)])
+
+    for layer in (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d):
+        monkeypatch.setattr(layer, "forward", by_rows(layer.forward))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

@@ -46,6 +46,7 @@ def test_at_sparsity_0_the_frames_are_stocks(example):
     assert stock.std() > 0 and attention.stats().dense_calls == 12
 
 
+@pytest.mark.usefixtures("batch_invariant_layers")
 def test_guidance_branches_in_one_batch_give_the_same_frames(example):
     attention = SparseAttention(example["attention"].config)
     # Merged prompts must be equally long.

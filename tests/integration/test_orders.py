@@ -137,6 +137,7 @@ def test_a_sample_does_not_depend_on_its_neighbour(name):
 
 
 @pytest.mark.parametrize("method", ["pooled", "clustered"])
+@pytest.mark.usefixtures("batch_invariant_layers")
 def test_each_row_of_a_batch_matches_its_solo_run(method):
     pipe, kwargs = build("hunyuan_video")
     attach(pipe, method=method)

@@ -26,6 +26,7 @@ def test_the_forecast_is_much_nearer_than_the_held_output(name):
 
 
 @pytest.mark.parametrize("name", ["wan_t2v", "cogvideox"], ids=["two calls", "one batch"])
+@pytest.mark.usefixtures("batch_invariant_layers")
 def test_each_clip_of_a_batch_is_what_it_is_alone(name):
     pipe, kwargs = build_least(name)
     skipping(pipe)

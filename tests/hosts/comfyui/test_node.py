@@ -89,6 +89,7 @@ def test_the_report_goes_to_the_nodes_own_box(host, monkeypatch):
     assert "fewer than min_tokens" in text and address == ["7", "browser"]
 
 
+@pytest.mark.usefixtures("batch_invariant_layers")
 def test_guidance_gives_one_result_batched_or_not(host, calls):
     model, inputs = host.node(host.wan(), "default", **SKIPPING), (latents(batch=2), schedule(8), PROMPTS)
     batched = host.sample(model, *inputs)

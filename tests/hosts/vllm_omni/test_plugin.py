@@ -139,6 +139,7 @@ def test_each_wan_request_gives_its_solo_result(host, name, settings, sparse_cal
         assert sparse_calls and not held(sparse_calls)
 
 
+@pytest.mark.usefixtures("batch_invariant_layers")
 def test_requests_in_one_batch_give_their_solo_results(host):
     worker, requests = worker_of(host, "wan", **SKIPPING), (Request(0), Request(1, prompts=(2, 0)))
     alone = torch.cat([wan_alone(host, request, **SKIPPING) for request in requests])
